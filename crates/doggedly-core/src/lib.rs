@@ -1,0 +1,1 @@
+//! The doggedly retry engine: policies, guards and records, without I/O.

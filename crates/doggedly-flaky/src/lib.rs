@@ -1,0 +1,1 @@
+//! A misbehaving HTTP server, for tests, benchmarks and demos of doggedly.

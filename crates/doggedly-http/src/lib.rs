@@ -1,0 +1,7 @@
+//! HTTP work for doggedly: job readers, the batch runner, transfers and the proxy pool.
+
+pub mod batch;
+pub mod client;
+pub mod input;
+pub mod proxy;
+pub mod transfer;

@@ -1,0 +1,1 @@
+//! Proxy extraction and the proxy pool.

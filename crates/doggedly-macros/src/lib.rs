@@ -1,0 +1,1 @@
+//! The #[retry] attribute of doggedly.

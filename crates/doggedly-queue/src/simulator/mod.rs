@@ -1,0 +1,1 @@
+//! The engine and the scheduler in virtual time.

@@ -1,0 +1,1 @@
+//! Retries that finish the job and never make the outage worse.

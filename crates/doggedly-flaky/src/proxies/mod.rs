@@ -1,0 +1,1 @@
+//! A mock proxy provider and local proxies.

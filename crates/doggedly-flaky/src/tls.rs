@@ -32,6 +32,7 @@ impl Identity {
         let key = KeyPair::generate()?;
         let chain = vec![leaf.signed_by(&key, &authority)?.der().clone()];
 
+        #[expect(deprecated, reason = "a throwaway server on loopback needs no post-quantum keys")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let mut config = rustls::ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?

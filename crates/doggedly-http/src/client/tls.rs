@@ -46,6 +46,10 @@ impl Tls {
         Ok(Self::trusting(roots))
     }
 
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but builds wherever a C compiler is"
+    )]
     fn trusting(extra_roots: Vec<CertificateDer<'static>>) -> Self {
         Self(Arc::new(LazyVerifier {
             provider: Arc::new(crypto::ring::default_provider()),

@@ -1,5 +1,6 @@
 //! `${VARIABLE}` in flags and configuration, and the secrets that it brings in.
 
+use std::collections::BTreeMap;
 use std::env;
 
 /// Why a `${VARIABLE}` could not be expanded.
@@ -24,7 +25,7 @@ pub enum VariableError {
 /// Reads variables from the environment and remembers their values, each of which is a secret.
 #[derive(Clone, Default)]
 pub struct Variables {
-    values: Vec<String>,
+    values: BTreeMap<String, String>,
 }
 
 impl Variables {
@@ -39,7 +40,7 @@ impl Variables {
         if value.is_empty() {
             return Err(VariableError::Empty(name.to_owned()));
         }
-        self.values.push(value.to_owned());
+        self.values.insert(name.to_owned(), value.to_owned());
         Ok(value.to_owned())
     }
 
@@ -77,6 +78,11 @@ impl Variables {
 
     /// Every value read so far. Give them all to the redactor.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
-        self.values.iter().map(String::as_str)
+        self.values.values().map(String::as_str)
+    }
+
+    /// Every variable read so far, by name and value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.values.iter().map(|(name, value)| (&**name, &**value))
     }
 }

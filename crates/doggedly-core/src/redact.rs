@@ -1,0 +1,323 @@
+//! Keeps secrets out of everything that is printed or stored.
+
+mod escapes;
+mod shapes;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use aho_corasick::AhoCorasick;
+use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD, Engine as _};
+use percent_encoding::percent_decode_str;
+
+use shapes::Syntax;
+
+type Span = Range<usize>;
+
+/// How many layers of escaping are looked through, as in a URL in a URL in JSON.
+const LAYERS: usize = 3;
+
+/// A shorter secret is hidden only where it stands alone, or `1` would riddle every number.
+const SHORTEST_INSIDE_A_WORD: usize = 6;
+
+/// Hides secrets: those it was told of, however they are escaped, and whatever looks like one.
+///
+/// It is cheap to clone, and clean text is handed back without a copy.
+///
+/// ```
+/// use doggedly_core::Redactor;
+///
+/// let redactor = Redactor::new().with_secrets(["open sesame"]);
+/// assert_eq!(
+///     redactor.url("https://ali:pw@example.com/cave?token=abc&page=2"),
+///     "https://***@example.com/cave?token=***&page=2",
+/// );
+/// assert_eq!(redactor.text("no cave for open%20sesame"), "no cave for ***");
+/// ```
+#[derive(Clone, Default)]
+pub struct Redactor {
+    known: Option<Arc<Known>>,
+}
+
+impl Redactor {
+    /// What stands in a secret's place.
+    pub const MASK: &'static str = "***";
+
+    /// A redactor that knows no values yet, and goes by names and shapes.
+    pub const fn new() -> Redactor {
+        Redactor { known: None }
+    }
+
+    /// A redactor that also hides these values. It costs nothing for the values already known.
+    #[must_use]
+    pub fn with_secrets<S: AsRef<str>>(&self, secrets: impl IntoIterator<Item = S>) -> Redactor {
+        let secrets = secrets.into_iter();
+        let mut secrets: BTreeSet<String> = secrets.map(|s| s.as_ref().trim().to_owned()).collect();
+        secrets.remove("");
+        if secrets.is_empty() {
+            return self.clone();
+        }
+        // Sets are merged as in a binary counter, so the chain of them stays short.
+        let mut earlier = self.known.clone();
+        while let Some(set) = earlier.take_if(|set| set.secrets.len() <= secrets.len()) {
+            secrets.extend(set.secrets.iter().cloned());
+            earlier = set.earlier.clone();
+        }
+        let known = Known {
+            secrets,
+            earlier,
+            searcher: OnceLock::new(),
+        };
+        Redactor {
+            known: Some(Arc::new(known)),
+        }
+    }
+
+    /// A redactor that also hides the secrets in `url`, in case a server echoes them.
+    #[must_use]
+    pub fn with_url(&self, url: &str) -> Redactor {
+        let mut spans = Vec::new();
+        shapes::find(url.as_bytes(), Syntax::Url, &mut spans);
+        let mut secrets = Vec::new();
+        for span in spans {
+            let Some(raw) = url.get(span.clone()) else {
+                continue;
+            };
+            let decoded = percent_decode_str(raw).decode_utf8_lossy();
+            if url[span.end..].starts_with('@') {
+                secrets.extend(decoded.split_once(':').map(|(user, password)| {
+                    // A key is often sent as the user, with no password.
+                    if password.is_empty() { user } else { password }.to_owned()
+                }));
+            } else {
+                secrets.push(decoded.replace('+', " "));
+            }
+            secrets.push(decoded.into_owned());
+        }
+        self.with_secrets(secrets)
+    }
+
+    /// A redactor that also hides the credentials in these headers, in case a server echoes them.
+    #[must_use]
+    pub fn with_headers<N: AsRef<str>, V: AsRef<[u8]>>(
+        &self,
+        headers: impl IntoIterator<Item = (N, V)>,
+    ) -> Redactor {
+        let mut secrets = Vec::new();
+        for (name, value) in headers {
+            let (name, value) = (name.as_ref(), String::from_utf8_lossy(value.as_ref()));
+            if !shapes::is_secret_name(name.as_bytes()) {
+                continue;
+            }
+            if name.eq_ignore_ascii_case("cookie") {
+                let cookies = value.split(';').filter_map(|pair| pair.split_once('='));
+                secrets.extend(cookies.map(|(_, value)| value.to_owned()));
+            } else if let Some((scheme, credential)) = value.trim().split_once(' ') {
+                secrets.push(credential.to_owned());
+                if scheme.eq_ignore_ascii_case("basic") {
+                    secrets.extend(basic_password(credential.trim()));
+                }
+            }
+            secrets.push(value.into_owned());
+        }
+        self.with_secrets(secrets)
+    }
+
+    /// A URL without its credentials and secret query values.
+    pub fn url<'a>(&self, url: &'a str) -> Cow<'a, str> {
+        mask(url, url.len(), self.spans(url, Syntax::Url))
+    }
+
+    /// A header's value, hidden whole if its name suggests a credential.
+    pub fn header<'a>(&self, name: &str, value: &'a str) -> Cow<'a, str> {
+        if shapes::is_secret_name(name.as_bytes()) {
+            Cow::Borrowed(Self::MASK)
+        } else {
+            self.text(value)
+        }
+    }
+
+    /// Free text, such as an error's message.
+    pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        mask(text, text.len(), self.spans(text, Syntax::Prose))
+    }
+
+    /// Text with only the known values hidden: for data, where a guess would damage it.
+    pub fn known<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if self.known.is_none() {
+            return Cow::Borrowed(text);
+        }
+        let spans = through_escapes(text.as_bytes(), LAYERS, &|text, spans| {
+            self.find_known(text, spans);
+        });
+        mask(text, text.len(), spans)
+    }
+
+    /// About the first `limit` bytes of a body, on one line and safe for a terminal.
+    ///
+    /// Secrets are found before the cut is made, so none is left half shown.
+    pub fn excerpt(&self, body: &[u8], limit: usize) -> String {
+        // Room for the rest of a secret that starts before the cut, with every byte escaped.
+        let longest = self
+            .sets()
+            .flat_map(|set| &set.secrets)
+            .map(String::len)
+            .max();
+        let window = limit.saturating_add(4096 + 16 * longest.unwrap_or(0));
+        let text = String::from_utf8_lossy(&body[..body.len().min(window)]);
+        let cut = text.floor_char_boundary(limit);
+        let shown = mask(&text, cut, self.spans(&text, Syntax::Prose));
+        let words = shown.split(|c: char| c.is_whitespace() || c.is_control());
+        let mut line = words
+            .filter(|w| !w.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ");
+        if !text[cut..].trim().is_empty() {
+            line.push('…');
+        }
+        line
+    }
+
+    /// A record's `endpoint`: the URL without credentials, query and fragment.
+    pub fn endpoint<'a>(&self, url: &'a str) -> Cow<'a, str> {
+        let end = |url: &str| memchr::memchr2(b'?', b'#', url.as_bytes()).unwrap_or(url.len());
+        match self.url(url) {
+            Cow::Borrowed(url) => Cow::Borrowed(&url[..end(url)]),
+            Cow::Owned(url) => Cow::Owned(url[..end(&url)].replacen("://***@", "://", 1)),
+        }
+    }
+
+    /// A record's `filters`: the query's harmless values. Those of a repeated name are joined by commas.
+    pub fn filters(&self, url: &str) -> BTreeMap<String, String> {
+        let mut filters = BTreeMap::<String, String>::new();
+        if !url.contains('?') {
+            return filters;
+        }
+        let url = self.url(url);
+        let before_fragment = url.split('#').next().unwrap_or_default();
+        let (_, query) = before_fragment.split_once('?').unwrap_or_default();
+        for (name, value) in form_urlencoded::parse(query.as_bytes()) {
+            if name.contains(Self::MASK) || value.contains(Self::MASK) {
+                continue;
+            }
+            let joined = filters.entry(name.into_owned()).or_default();
+            if !joined.is_empty() {
+                joined.push(',');
+            }
+            joined.push_str(&value);
+        }
+        filters
+    }
+
+    fn spans(&self, text: &str, syntax: Syntax) -> Vec<Span> {
+        through_escapes(text.as_bytes(), LAYERS, &|text, spans| {
+            shapes::find(text, syntax, spans);
+            self.find_known(text, spans);
+        })
+    }
+
+    fn sets(&self) -> impl Iterator<Item = &Known> {
+        std::iter::successors(self.known.as_deref(), |set| set.earlier.as_deref())
+    }
+
+    fn find_known(&self, text: &[u8], spans: &mut Vec<Span>) {
+        let in_word = |at: usize| text.get(at).is_some_and(u8::is_ascii_alphanumeric);
+        for set in self.sets() {
+            let found = set
+                .searcher()
+                .find_overlapping_iter(text)
+                .map(|it| it.range());
+            spans.extend(found.filter(|span| {
+                span.len() >= SHORTEST_INSIDE_A_WORD
+                    || !(in_word(span.start.wrapping_sub(1)) || in_word(span.end))
+            }));
+        }
+    }
+}
+
+impl fmt::Debug for Redactor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Redactor").finish_non_exhaustive()
+    }
+}
+
+/// Secret values, on top of those known before.
+struct Known {
+    secrets: BTreeSet<String>,
+    earlier: Option<Arc<Known>>,
+    searcher: OnceLock<AhoCorasick>,
+}
+
+impl Known {
+    fn searcher(&self) -> &AhoCorasick {
+        self.searcher.get_or_init(|| {
+            let spellings: BTreeSet<_> = self.secrets.iter().flat_map(|s| spellings(s)).collect();
+            AhoCorasick::builder()
+                .ascii_case_insensitive(true)
+                .build(spellings)
+                .expect("secrets are far smaller than the searcher's limit of 2 GB")
+        })
+    }
+}
+
+/// The forms of a secret that unescaping does not lead back from.
+fn spellings(secret: &str) -> Vec<String> {
+    let mut forms = vec![secret.to_owned(), secret.replace(' ', "+")];
+    for alphabet in [&BASE64_STANDARD_NO_PAD, &BASE64_URL_SAFE_NO_PAD] {
+        forms.push(alphabet.encode(secret));
+        // Inside a longer base64 text the secret starts at one of three offsets, and the
+        // characters at its edges also depend on its neighbours.
+        for offset in 0..3 {
+            let encoded = alphabet.encode([&[0; 2][..offset], secret.as_bytes()].concat());
+            let own = (offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3;
+            if own.len() >= SHORTEST_INSIDE_A_WORD {
+                forms.push(encoded[own].to_owned());
+            }
+        }
+    }
+    forms
+}
+
+fn basic_password(credential: &str) -> Option<String> {
+    let login = BASE64_STANDARD_NO_PAD.decode(credential.trim_end_matches('='));
+    let login = String::from_utf8(login.ok()?).ok()?;
+    let (user, password) = login.split_once(':')?;
+    Some(if password.is_empty() { user } else { password }.to_owned())
+}
+
+/// What `find` finds in `text` and under each layer of its escapes, as spans of `text`.
+fn through_escapes(text: &[u8], layers: usize, find: &impl Fn(&[u8], &mut Vec<Span>)) -> Vec<Span> {
+    let mut spans = Vec::new();
+    find(text, &mut spans);
+    if layers > 0 {
+        for layer in escapes::layers(text) {
+            let inner = through_escapes(&layer.text, layers - 1, find);
+            spans.extend(inner.into_iter().map(|span| layer.source_of(span)));
+        }
+    }
+    spans
+}
+
+/// `text` up to `end`, with one mask for each run of touching spans.
+fn mask(text: &str, end: usize, mut spans: Vec<Span>) -> Cow<'_, str> {
+    spans.retain(|span| span.start < end);
+    if spans.is_empty() {
+        return Cow::Borrowed(&text[..end]);
+    }
+    spans.sort_unstable_by_key(|span| span.start);
+    let mut shown = String::with_capacity(end);
+    let mut done = 0;
+    for span in spans {
+        let start = text.floor_char_boundary(span.start);
+        if start > done || shown.is_empty() {
+            shown.push_str(&text[done..start]);
+            shown.push_str(Redactor::MASK);
+        }
+        done = done.max(text.ceil_char_boundary(span.end));
+    }
+    shown.push_str(&text[done.min(end)..end]);
+    Cow::Owned(shown)
+}

@@ -1,0 +1,236 @@
+use std::borrow::Cow;
+
+use base64::prelude::*;
+use doggedly_core::Redactor;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use proptest::prelude::*;
+
+#[test]
+fn urls_lose_their_logins_and_secret_values() {
+    for (url, shown) in [
+        ("https://user:CANARY@h/p", "https://***@h/p"),
+        ("https://CANARY@h", "https://***@h"),
+        ("redis://:CAN@ARY@h:6379/0", "redis://***@h:6379/0"),
+        ("postgres://u:CAN/A#RY@h/db", "postgres://***@h/db"),
+        (
+            "postgres://h/db?password=CAN ARY",
+            "postgres://h/db?password=***",
+        ),
+        (
+            "http://h/?token=CANARY&page=2",
+            "http://h/?token=***&page=2",
+        ),
+        (
+            "http://h/?a=1&apiKey=CANARY#top",
+            "http://h/?a=1&apiKey=***#top",
+        ),
+        (
+            "http://h/?X-Amz-Signature=CANARY",
+            "http://h/?X-Amz-Signature=***",
+        ),
+        ("http://h/?auth[user]=CANARY", "http://h/?auth[user]=***"),
+        ("http://h/?%74oken=CANARY", "http://h/?%74oken=***"),
+        (
+            "http://h/#access_token=CANARY",
+            "http://h/#access_token=***",
+        ),
+        ("http://h/a;jsessionid=CANARY", "http://h/a;jsessionid=***"),
+        (
+            "http://h/?x=9f86d081884c7d659a2feaa0c55ad015",
+            "http://h/?x=***",
+        ),
+        ("http://h/?x=Zk3vQ9tLw2XbR7mN", "http://h/?x=***"),
+        ("http://h/eyJhbGciOiJIUzI1NiJ9.e30.c2ln/x", "http://h/***/x"),
+        (
+            "http://h/?to=%2Fin%3Ftoken%3DCANARY&b=1",
+            "http://h/?to=%2Fin%3Ftoken%3D***&b=1",
+        ),
+    ] {
+        assert_eq!(Redactor::new().url(url), shown);
+    }
+}
+
+#[test]
+fn harmless_urls_are_not_even_copied() {
+    let redactor = Redactor::new().with_secrets(["unrelated-value"]);
+    for url in [
+        "http://auth:8080/keys:list?page=2&author=Le%20Guin&keyword=pass",
+        "http://[::1]/@alice?email=a@example.com&max_tokens=50",
+        "https://h/commit/9f86d081884c7d659a2feaa0c55ad015",
+        "https://h/?order_id=123e4567-e89b-12d3-a456-426614174000",
+        "https://h/sk-slovakia-travel-guide?slug=best-laptops-of-2026-reviewed",
+        "https://h/?since=2027-01-02T08:00:00Z&n=12345678901234567890123456789012345",
+    ] {
+        assert!(
+            matches!(redactor.url(url), Cow::Borrowed(same) if same == url),
+            "{url}"
+        );
+    }
+}
+
+#[test]
+fn messages_lose_what_looks_secret_and_keep_the_rest() {
+    for (text, shown) in [
+        (
+            "GET http://u:p@h/?key=CANARY failed",
+            "GET http://***@h/?key=*** failed",
+        ),
+        (
+            "http://a:1,http://u:CANARY@b:2",
+            "http://a:1,http://***@b:2",
+        ),
+        (
+            r#"{"password": "CAN\"ARY", "code": 7}"#,
+            r#"{"password": "***", "code": 7}"#,
+        ),
+        (
+            r#"{"body":"{\"token\":\"CANARY\"}"}"#,
+            r#"{"body":"{\"token\":\"***\"}"}"#,
+        ),
+        (
+            "Authorization: Token CANARY\nHost: h",
+            "Authorization: ***\nHost: h",
+        ),
+        ("Cookie: a=CANARY; b=CANARY", "Cookie: ***"),
+        (
+            "host=h password=CANARY user=u",
+            "host=h password=*** user=u",
+        ),
+        ("refused Bearer CANARY today", "refused Bearer *** today"),
+        ("bad key sk-proj-abc123abc123abc123", "bad key ***"),
+        ("a Bearer token is required", "a Bearer token is required"),
+    ] {
+        assert_eq!(Redactor::new().text(text), shown);
+    }
+}
+
+#[test]
+fn credential_headers_are_hidden_whole() {
+    let redactor = Redactor::new();
+    for name in [
+        "Authorization",
+        "proxy-authorization",
+        "Set-Cookie",
+        "X-API-Key",
+        "X-Auth",
+    ] {
+        assert_eq!(redactor.header(name, "CANARY"), "***", "{name}");
+    }
+    assert_eq!(redactor.header("Accept", "text/html"), "text/html");
+    assert_eq!(
+        redactor.header("Referer", "http://h/?sig=1"),
+        "http://h/?sig=***"
+    );
+}
+
+#[test]
+fn a_requests_own_secrets_are_hidden_when_echoed() {
+    let redactor = Redactor::new()
+        .with_url("https://ali:se%2Fsame@h/?token=one+two&page=plain")
+        .with_headers([
+            ("Authorization", "Bearer canary"),
+            ("Proxy-Authorization", "Basic Ym9iOmh1bnRlcjI="),
+            ("Cookie", "a=crumble; b=biscuit"),
+            ("Accept", "anything"),
+        ]);
+    assert_eq!(
+        redactor.text("se/same|one two|canary|hunter2|biscuit|plain|anything"),
+        "***|***|***|***|***|plain|anything"
+    );
+}
+
+#[test]
+fn a_short_secret_is_hidden_only_where_it_stands_alone() {
+    let redactor = Redactor::new().with_secrets(["42", "", " "]);
+    assert_eq!(redactor.text("42 is not 1420"), "*** is not 1420");
+}
+
+#[test]
+fn overlapping_secrets_leave_nothing_between_them() {
+    let redactor = Redactor::new()
+        .with_secrets(["abcdefgh"])
+        .with_secrets(["efghijkl"]);
+    assert_eq!(redactor.text("<abcdefghijkl>"), "<***>");
+}
+
+#[test]
+fn secrets_added_one_by_one_are_all_kept() {
+    let secret = |n| format!("hush{n}hush");
+    let redactor = (0..500).fold(Redactor::new(), |it, n| it.with_secrets([secret(n)]));
+    assert!((0..500).all(|n| redactor.text(&secret(n)) == "***"));
+    assert!(!format!("{redactor:?}").contains("hush"));
+}
+
+#[test]
+fn data_loses_known_values_only() {
+    let redactor = Redactor::new().with_secrets(["CANARY"]);
+    assert_eq!(
+        redactor.known(r#"{"key":"a","b":"CANARY"}"#),
+        r#"{"key":"a","b":"***"}"#
+    );
+}
+
+#[test]
+fn an_excerpt_is_redacted_before_it_is_cut() {
+    let redactor = Redactor::new().with_secrets(["CANARY-CANARY"]);
+    assert_eq!(
+        redactor.excerpt(b"bad: CANARY-CANARY, sorry", 9),
+        "bad: ***…"
+    );
+    assert_eq!(
+        redactor.excerpt(b"a\r\n\x1b[2Jb \xff\n", 100),
+        "a [2Jb \u{fffd}"
+    );
+    assert_eq!(redactor.excerpt("ééé".as_bytes(), 3), "é…");
+}
+
+#[test]
+fn records_get_the_endpoint_and_the_harmless_values() {
+    let url = "https://u:p@h/get?key=CANARY&country=US&tag=a+b&tag=c&x=hidden-value#f";
+    let redactor = Redactor::new().with_secrets(["hidden-value"]);
+    assert_eq!(redactor.endpoint(url), "https://h/get");
+    let filters = serde_json::to_string(&redactor.filters(url)).unwrap();
+    assert_eq!(filters, r#"{"country":"US","tag":"a b,c"}"#);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_known_value_is_hidden_however_it_is_escaped(secret in "[a-z]{3}[ -~é😀]{3,20}[a-z]") {
+        let redactor = Redactor::new().with_secrets([&secret]);
+        let percent = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
+        let json = serde_json::to_string(&secret).unwrap();
+        let json = &json[1..json.len() - 1];
+        for echo in [
+            secret.clone(),
+            percent(&secret),
+            percent(&percent(&secret)),
+            percent(json),
+            form_urlencoded::byte_serialize(secret.as_bytes()).collect(),
+            json.replace('/', "\\/"),
+            secret.encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect(),
+            secret.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&#x27;"),
+            BASE64_URL_SAFE_NO_PAD.encode(&secret),
+        ] {
+            prop_assert_eq!(redactor.known(&format!("( {echo} )")).into_owned(), "( *** )");
+        }
+        for user in ["a", "ab", "abc"] {
+            let echo = BASE64_STANDARD.encode(format!("{user}:{secret}!"));
+            let shown = redactor.known(&echo);
+            prop_assert!(shown.len() <= 15, "{shown}");
+        }
+    }
+
+    #[test]
+    fn any_text_is_survived_and_a_token_in_it_hidden(
+        noise in r#"(://|[:/@=?&%\\"' \[é]|key|Bearer |%2|u00|&#){0,12}"#,
+    ) {
+        let text = format!("{noise}\n\"' http://h/?token=CANARY");
+        prop_assert!(!Redactor::new().text(&text).contains("CANARY"));
+        prop_assert!(!Redactor::new().with_url(&noise).excerpt(text.as_bytes(), 999).contains("CANARY"));
+    }
+}

@@ -51,17 +51,17 @@ impl Variables {
         Ok(expanded)
     }
 
-    /// Shows `visit` the pieces of the expanded text in order, saying of each whether it is a
-    /// variable's value, for callers that escape or must not interpret those.
+    /// Shows `visit` the pieces of the expanded text in order, each with the name of the variable
+    /// whose value it is, for callers that escape or must not interpret those.
     pub fn walk(
         &mut self,
         mut text: &str,
-        mut visit: impl FnMut(&str, bool),
+        mut visit: impl FnMut(&str, Option<&str>),
     ) -> Result<(), VariableError> {
         while let Some((before, after)) = text.split_once("${") {
-            visit(before, false);
+            visit(before, None);
             if before.ends_with('$') {
-                visit("{", false);
+                visit("{", None);
                 text = after;
                 continue;
             }
@@ -69,10 +69,10 @@ impl Variables {
             if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
                 return Err(VariableError::Malformed);
             }
-            visit(&self.get(name)?, true);
+            visit(&self.get(name)?, Some(name));
             text = rest;
         }
-        visit(text, false);
+        visit(text, None);
         Ok(())
     }
 

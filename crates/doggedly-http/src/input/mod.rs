@@ -1,1 +1,64 @@
-//! Job readers.
+//! Turning a file of URLs, requests or rows into requests.
+//!
+//! A [`Reader`] yields each job's [`Row`] in a stored form, and a [`Plan`] makes the [`Request`]
+//! from it: once to check the input, and again for each try. So neither a variable's value nor a
+//! header given as a flag is ever stored.
+
+mod json;
+mod lines;
+mod plan;
+mod reader;
+mod request;
+mod row;
+mod table;
+mod template;
+
+pub use json::{MAX_JSON_DEPTH, nests_too_deeply};
+pub use lines::MAX_LINE_BYTES;
+pub use plan::{Flags, Plan};
+pub use reader::Reader;
+pub use request::{Identity, MAX_ID_BYTES, MAX_URL_BYTES, Request};
+pub use row::Row;
+
+/// What is wrong with a flag or a row, and what to do about it. It never quotes a whole row or URL.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+impl Invalid {
+    fn new(message: impl ToString) -> Self {
+        Self(message.to_string())
+    }
+
+    /// Says on which line of the input this is.
+    pub fn at(self, line: u64) -> InputError {
+        InputError::Line { line, cause: self }
+    }
+}
+
+/// Why the input cannot be used. The caller adds its name.
+#[derive(Debug, thiserror::Error)]
+pub enum InputError {
+    /// One line is wrong.
+    #[error("line {line}: {cause}")]
+    Line {
+        /// Counted from 1.
+        line: u64,
+        /// What is wrong with it.
+        cause: Invalid,
+    },
+    /// The input as a whole is wrong.
+    #[error(transparent)]
+    Whole(#[from] Invalid),
+    /// The input cannot be read.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// Returns an [`Invalid`] with this formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::input::Invalid(format!($($message)*)).into())
+    };
+}
+use refuse;

@@ -1,0 +1,307 @@
+//! What the flags say about every request, and making one row's request from that.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::request::{parse_method, parse_url};
+use super::row::{Cell, Cells, Source, same_name};
+use super::template::{Body, Secrets, Template, content_type};
+use super::{Identity, Invalid, Request, Row, refuse};
+use crate::client::{Variables, headers};
+
+/// The fields of a row that describes its own request.
+const FIELDS: [&str; 7] = [
+    "url",
+    "id",
+    "method",
+    "headers",
+    "json",
+    "body",
+    "idempotent",
+];
+
+/// The flags that shape requests, as the user wrote them.
+#[derive(Clone, Default)]
+pub struct Flags {
+    /// `--url`. Without it, each row has its own URL.
+    pub url: Option<String>,
+    /// `-X`.
+    pub method: Option<String>,
+    /// `--body`, read from its file if it named one.
+    pub body: Option<String>,
+    /// Each `-H`.
+    pub headers: Vec<String>,
+    /// `--id`.
+    pub id: Option<String>,
+}
+
+/// How rows become requests.
+pub struct Plan {
+    url: Option<Template>,
+    method: Option<Method>,
+    body: Option<Body>,
+    fixed_headers: HeaderMap,
+    row_headers: Vec<(HeaderName, Template)>,
+    id: Option<String>,
+    digest: u64,
+}
+
+impl Plan {
+    /// Checks the flags and reads the variables that they name.
+    pub fn new(flags: &Flags, variables: &mut Variables) -> Result<Self, Invalid> {
+        let within = |flag: &'static str| move |cause: Invalid| Invalid(format!("{flag}: {cause}"));
+        let mut fixed_headers = HeaderMap::new();
+        let mut row_headers = Vec::new();
+        for line in &flags.headers {
+            let (name, value) = headers::split(line)
+                .map_err(Invalid::new)
+                .map_err(within("-H"))?;
+            refuse_framing(&name).map_err(within("-H"))?;
+            let template = Template::verbatim(value, variables).map_err(within("-H"))?;
+            match template.constant() {
+                Some(value) => {
+                    let value = headers::value(&name, &value)
+                        .map_err(Invalid::new)
+                        .map_err(within("-H"))?;
+                    fixed_headers.append(name, value);
+                }
+                None => row_headers.push((name, template)),
+            }
+        }
+        let declared = fixed_headers
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok());
+        let url = flags
+            .url
+            .as_deref()
+            .map(|url| Template::url(url.trim(), variables));
+        let body = flags
+            .body
+            .as_deref()
+            .map(|body| Body::new(body, declared, variables));
+        let method = flags
+            .method
+            .as_deref()
+            .map(parse_method)
+            .transpose()
+            .map_err(within("-X"))?;
+        let shape = (
+            &flags.url,
+            method.as_ref().map(Method::as_str),
+            &flags.body,
+            &flags.id,
+        );
+        let plan = Self {
+            digest: xxh3_64(&serde_json::to_vec(&shape).map_err(Invalid::new)?),
+            url: url.transpose().map_err(within("--url"))?,
+            body: body.transpose().map_err(within("--body"))?,
+            method,
+            fixed_headers,
+            row_headers,
+            id: flags.id.clone(),
+        };
+        if plan.url.is_some() && plan.columns().next().is_none() {
+            refuse!(
+                "--url: no {{column}} is used, so every row would send the same request; add one, or send each row with --body '{{row}}'"
+            );
+        }
+        Ok(plan)
+    }
+
+    /// Changes with `--url`, `-X`, `--body` and `--id`, but not with headers or a variable's value.
+    pub fn digest(&self) -> u64 {
+        self.digest
+    }
+
+    /// The headers that are the same for every job.
+    pub fn fixed_headers(&self) -> &HeaderMap {
+        &self.fixed_headers
+    }
+
+    pub(super) fn has_url_template(&self) -> bool {
+        self.url.is_some()
+    }
+
+    /// The columns that the flags name.
+    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+        let body = self.body.iter().map(|body| &body.template);
+        let headers = self.row_headers.iter().map(|(_, template)| template);
+        let templates = self.url.iter().chain(body).chain(headers);
+        templates
+            .flat_map(Template::columns)
+            .chain(self.id.as_deref())
+    }
+
+    /// The row as its result shows it: whole, unless it only described a request.
+    pub fn shown_row<'a>(&self, row: &Row<'a>) -> Option<&'a str> {
+        row.json()
+            .filter(|_| self.url.is_some() || row.source == Source::Table)
+    }
+
+    /// One of the [`FIELDS`], which mean nothing special in a row that fills a URL template.
+    fn field<'a>(&self, row: &Row<'a>, name: &str) -> Result<Option<Cell<'a>>, Invalid> {
+        if self.url.is_some() || row.source == Source::List {
+            return Ok(None);
+        }
+        row.filled(name)
+    }
+
+    /// The row's method: its own, or `-X`, or else POST if there is a body.
+    pub fn method(&self, row: &Row) -> Result<Method, Invalid> {
+        if let Some(method) = self.field(row, "method")? {
+            return parse_method(&method.text()?);
+        }
+        if let Some(method) = &self.method {
+            return Ok(method.clone());
+        }
+        let has_body = self.body.is_some()
+            || self.field(row, "json")?.is_some()
+            || self.field(row, "body")?.is_some();
+        Ok(if has_body { Method::POST } else { Method::GET })
+    }
+
+    /// Whether the row says that it is safe to send twice.
+    pub fn idempotent(&self, row: &Row) -> Result<Option<bool>, Invalid> {
+        let Some(cell) = self.field(row, "idempotent")? else {
+            return Ok(None);
+        };
+        match cell.text()?.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "1" => Ok(Some(true)),
+            "false" | "no" | "0" => Ok(Some(false)),
+            _ => refuse!("`idempotent` must be true or false"),
+        }
+    }
+
+    /// The row's request.
+    pub fn request(&self, row: &Row) -> Result<Request, Invalid> {
+        let (url, written_url) = match &self.url {
+            Some(template) => (
+                parse_url(&template.render(row, Secrets::Shown)?)?,
+                template
+                    .has_variables()
+                    .then(|| template.render(row, Secrets::Named))
+                    .transpose()?,
+            ),
+            None => match row.filled("url")? {
+                Some(url) => (parse_url(url.text()?.trim())?, None),
+                None => refuse!("there is no `url`; add one, or give --url with a template"),
+            },
+        };
+        let mut headers = self.headers(row)?;
+        let body = self.body(row, Secrets::Shown)?.map(|(body, content_type)| {
+            headers
+                .entry(CONTENT_TYPE)
+                .or_insert(HeaderValue::from_static(content_type));
+            Bytes::from(body)
+        });
+        Ok(Request {
+            method: self.method(row)?,
+            url,
+            headers,
+            body,
+            written_url,
+        })
+    }
+
+    /// Checks everything about a row that could keep it from being sent.
+    pub fn check<'a>(&self, row: &Row<'a>) -> Result<(Request, Identity<'a>), Invalid> {
+        let request = self.request(row)?;
+        if self.url.is_none() && row.source == Source::Json {
+            let known = |name| {
+                FIELDS
+                    .into_iter()
+                    .chain(self.columns())
+                    .any(|field| same_name(name, field))
+            };
+            if let Some(name) = row.names().find(|name| !known(name)) {
+                refuse!(
+                    "`{name:.40}` is not one of {}; remove it, or give --url '{{url}}' to treat each line as a row of data",
+                    FIELDS.join(", ")
+                );
+            }
+        }
+        self.idempotent(row)?;
+        let id = match &self.id {
+            Some(column) => Some(row.get(column)?),
+            None => self.field(row, "id")?,
+        };
+        let written_body: Cow<[u8]> = match &self.body {
+            Some(body) if body.template.has_variables() => self
+                .body(row, Secrets::Named)?
+                .unwrap_or_default()
+                .0
+                .into_bytes()
+                .into(),
+            _ => request.body.as_deref().unwrap_or_default().into(),
+        };
+        let identity = request.identify(id.map(Cell::text).transpose()?, &written_body)?;
+        Ok((request, identity))
+    }
+
+    /// The flags' headers, then the row's own in place of any with the same name.
+    fn headers(&self, row: &Row) -> Result<HeaderMap, Invalid> {
+        let mut all = self.fixed_headers.clone();
+        let too_many = |_| Invalid::new("too many headers; remove some");
+        for (name, template) in &self.row_headers {
+            let value = headers::value(name, &template.render(row, Secrets::Shown)?)
+                .map_err(Invalid::new)?;
+            all.try_append(name, value).map_err(too_many)?;
+        }
+        if let Some(own) = self.field(row, "headers")? {
+            let own = own.text()?;
+            let Ok(Cells(own)) = serde_json::from_str(&own) else {
+                refuse!("`headers` must be an object, such as {{\"Accept\": \"text/csv\"}}");
+            };
+            for (name, value) in own {
+                let name = headers::name(&name).map_err(Invalid::new)?;
+                refuse_framing(&name)?;
+                if value.get().starts_with(['[', '{']) {
+                    refuse!("the value of the header {name} must be a string");
+                }
+                let value = headers::value(&name, &Cell::Json(value.get()).text()?)
+                    .map_err(Invalid::new)?;
+                all.try_insert(name, value).map_err(too_many)?;
+            }
+        }
+        Ok(all)
+    }
+
+    /// The body, and its type unless a header gives one.
+    fn body(&self, row: &Row, secrets: Secrets) -> Result<Option<(String, &'static str)>, Invalid> {
+        let body = match (
+            self.field(row, "json")?,
+            self.field(row, "body")?,
+            &self.body,
+        ) {
+            (Some(_), Some(_), _) => refuse!("there is both `json` and `body`; keep one"),
+            (Some(Cell::Json(json)), None, _) => (json.to_owned(), content_type::JSON),
+            (Some(Cell::Text(text)), None, _) => {
+                if serde_json::from_str::<serde::de::IgnoredAny>(&text).is_err() {
+                    refuse!("`json` is not valid JSON; mend it, or call the column `body`");
+                }
+                (text.into_owned(), content_type::JSON)
+            }
+            (None, Some(body), _) => {
+                let content_type = content_type::of(&body);
+                (body.text()?.into_owned(), content_type)
+            }
+            (None, None, Some(body)) => {
+                (body.template.render(row, secrets)?, body.content_type(row)?)
+            }
+            (None, None, None) => return Ok(None),
+        };
+        Ok(Some(body))
+    }
+}
+
+/// A wrong length would cut the body short, or run it into the next request.
+fn refuse_framing(name: &HeaderName) -> Result<(), Invalid> {
+    if name == CONTENT_LENGTH || name == TRANSFER_ENCODING {
+        refuse!("the header {name} is worked out from the body; remove it");
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! Telling which format the input has, and reading its jobs one by one.
+
+use std::io::{BufRead, Cursor, Read};
+use std::path::Path;
+
+use super::lines::{self, Lines};
+use super::row::{Source, WHOLE_ROW};
+use super::table::{Header, Table};
+use super::{InputError, Invalid, MAX_JSON_DEPTH, Plan, nests_too_deeply, refuse};
+use crate::client::text::{self, Encoding};
+
+/// How much of the input is looked at to tell its format.
+const HEAD_BYTES: u64 = 128 << 10;
+
+type Text<'a> = Box<dyn BufRead + 'a>;
+
+enum Format<'a> {
+    Empty,
+    List {
+        lines: Lines<Text<'a>>,
+        /// The file's name says that commas separate cells.
+        tabular: bool,
+        started: bool,
+    },
+    Json(Lines<Text<'a>>),
+    Table(Box<Table<Text<'a>>>),
+}
+
+/// The jobs of one input, in order. It holds one at a time.
+pub struct Reader<'a> {
+    format: Format<'a>,
+    stored: Vec<u8>,
+}
+
+impl<'a> Reader<'a> {
+    /// Starts reading `source`, whose file name is `name`.
+    pub fn new(
+        source: impl Read + 'a,
+        name: &Path,
+        encoding: Option<&'static Encoding>,
+        plan: &Plan,
+    ) -> Result<Self, InputError> {
+        let transcoded = encoding.is_some_and(|encoding| encoding != encoding_rs::UTF_8);
+        let mut rest = text::decode(source, encoding);
+        let mut head = Vec::new();
+        rest.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+        refuse_binary(&head)?;
+        let opening = String::from_utf8_lossy(&head);
+        let mut said = opening
+            .split(['\n', '\r'])
+            .map(lines::trim)
+            .filter(|line| !lines::says_nothing(line));
+        let first = said.next();
+        let source: Text = Box::new(Cursor::new(head.clone()).chain(rest));
+        let tabular = name.extension().is_some_and(|extension| {
+            extension.eq_ignore_ascii_case("csv") || extension.eq_ignore_ascii_case("tsv")
+        });
+        let mut columns: Vec<_> = plan
+            .columns()
+            .filter(|&column| column != WHOLE_ROW)
+            .collect();
+        let format = match first {
+            None if (head.len() as u64) < HEAD_BYTES => Format::Empty,
+            Some(line) if is_json_array(line) => {
+                refuse!(
+                    "this is a JSON array; put one object on each line, for instance with jq -c '.[]'"
+                )
+            }
+            Some(line) if line.starts_with('{') => Format::Json(Lines::new(source, transcoded)),
+            _ if plan.has_url_template() => {
+                let header = Header::find(&head, &columns).map_err(|cause| {
+                    lines::as_text(first_lines(&head), transcoded)
+                        .err()
+                        .unwrap_or(cause)
+                })?;
+                Format::Table(Box::new(Table::open(source, header, &columns, transcoded)?))
+            }
+            _ => {
+                columns.push("url");
+                let header = first
+                    .filter(|line| !is_url(line))
+                    .and_then(|_| Header::find(&head, &columns).ok());
+                match header.filter(|header| header.width() > 1) {
+                    Some(header) => {
+                        Format::Table(Box::new(Table::open(source, header, &columns, transcoded)?))
+                    }
+                    None => Format::List {
+                        lines: Lines::new(source, transcoded),
+                        tabular,
+                        started: false,
+                    },
+                }
+            }
+        };
+        Ok(Self {
+            format,
+            stored: Vec::new(),
+        })
+    }
+
+    /// The next job's line number and its stored form, which [`Row::parse`](super::Row::parse) reads.
+    pub fn next_job(&mut self) -> Result<Option<(u64, &[u8])>, InputError> {
+        let stored = &mut self.stored;
+        stored.clear();
+        let line = match &mut self.format {
+            Format::Empty => None,
+            Format::Table(table) => {
+                stored.push(Source::Table as u8);
+                table.next(stored)?
+            }
+            Format::Json(lines) => loop {
+                let Some((number, line)) = lines.next()? else {
+                    break None;
+                };
+                if nests_too_deeply(line) {
+                    let cause = format!(
+                        "JSON nested deeper than the limit of {MAX_JSON_DEPTH} levels; flatten it"
+                    );
+                    return Err(Invalid(cause).at(number));
+                }
+                if !lines::says_nothing(line) {
+                    stored.push(Source::Json as u8);
+                    stored.extend_from_slice(line.as_bytes());
+                    break Some(number);
+                }
+            },
+            Format::List {
+                lines,
+                tabular,
+                started,
+            } => loop {
+                let Some((number, line)) = lines.next()? else {
+                    break None;
+                };
+                if lines::says_nothing(line) || (!*started && is_title(line)) {
+                    continue;
+                }
+                *started = true;
+                stored.push(Source::List as u8);
+                push_url(stored, line, *tabular).map_err(|cause| cause.at(number))?;
+                break Some(number);
+            },
+        };
+        Ok(line.map(|line| (line, stored.as_slice())))
+    }
+}
+
+fn refuse_binary(head: &[u8]) -> Result<(), Invalid> {
+    match head {
+        [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
+            refuse!("this is a workbook or an archive; save the sheet as CSV")
+        }
+        [0x1f, 0x8b, ..] => {
+            refuse!("this is compressed; unpack it, as in `zcat FILE | doggedly batch -`")
+        }
+        _ if head.contains(&0) => refuse!(
+            "this is not UTF-8 text; if it is UTF-16 without a byte order mark, give --encoding utf-16le or utf-16be"
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// `head` without a last line that may end in the middle of a character.
+fn first_lines(head: &[u8]) -> &[u8] {
+    &head[..memchr::memrchr(b'\n', head).unwrap_or(0)]
+}
+
+fn is_json_array(line: &str) -> bool {
+    line.strip_prefix('[')
+        .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with(['{', '[', '"', ']']))
+}
+
+fn is_url(line: &str) -> bool {
+    let start = line.trim_start_matches('"').get(..4);
+    start.is_some_and(|start| start.eq_ignore_ascii_case("http")) && line.contains("://")
+}
+
+/// Whether a line above the first URL is a heading, and not a URL with a mistake in it.
+fn is_title(line: &str) -> bool {
+    let first_word = line.split_whitespace().next().unwrap_or_default();
+    let names_a_place =
+        first_word.contains(['.', '/']) || first_word.trim_end_matches(':').contains(':');
+    !names_a_place
+        && !line.contains("://")
+        && !line.contains(" /")
+        && line.contains(char::is_alphabetic)
+}
+
+/// Appends the URL that is a list's line, without what a spreadsheet puts around its only cell.
+fn push_url(stored: &mut Vec<u8>, line: &str, tabular: bool) -> Result<(), Invalid> {
+    let cell = line.trim_end_matches([',', ';', ' ']);
+    if let Some(quoted) = cell
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        && !quoted.replace("\"\"", "").contains('"')
+    {
+        stored.extend_from_slice(lines::trim(quoted).replace("\"\"", "\"").as_bytes());
+        return Ok(());
+    }
+    let url = if tabular { cell } else { line };
+    if url.contains('\t') || (tabular && url.contains([',', ';'])) {
+        refuse!(
+            "several cells, but no header line; add one with a `url` column, or give --url with a template"
+        );
+    }
+    if url.contains(' ')
+        && url
+            .split(' ')
+            .skip(1)
+            .any(|word| is_url(word) || word.starts_with('#'))
+    {
+        refuse!("something follows the URL; put one URL on each line, and nothing else");
+    }
+    stored.extend_from_slice(url.as_bytes());
+    Ok(())
+}

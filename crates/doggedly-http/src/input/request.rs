@@ -1,0 +1,130 @@
+//! A job's request, ready to send, and what identifies it.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::{HeaderMap, Method};
+use url::{Position, Url};
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use super::{Invalid, refuse};
+
+/// The longest URL, once it is percent-encoded.
+pub const MAX_URL_BYTES: usize = 65_000;
+
+/// The longest id.
+pub const MAX_ID_BYTES: usize = 1_000;
+
+/// What one job sends.
+pub struct Request {
+    /// Its method.
+    pub method: Method,
+    /// Its URL, with any `user:password@` still in it.
+    pub url: Url,
+    /// The headers from the flags and from the row.
+    pub headers: HeaderMap,
+    /// Its body, if any.
+    pub body: Option<Bytes>,
+    /// The URL with its variables left as `${NAME}`, if it has any.
+    pub(super) written_url: Option<String>,
+}
+
+/// What tells one job from another, on this run and the next.
+pub struct Identity<'a> {
+    /// The id given, or else one made from the request. The store numbers repeats of those.
+    pub id: Cow<'a, str>,
+    /// Whether the id was made from the request.
+    pub derived: bool,
+    /// Changes with the method, the URL or the body.
+    pub fingerprint: u64,
+}
+
+impl Request {
+    /// The URL without any variable's value. It may hold other secrets.
+    pub fn written_url(&self) -> &str {
+        self.written_url.as_deref().unwrap_or(self.url.as_str())
+    }
+
+    /// The scheme, host and port, or the variables that stand for them.
+    pub fn origin(&self) -> Cow<'_, str> {
+        let url = self.written_url();
+        let host_start = url.find("://").map_or(0, |scheme| scheme + 3);
+        let end = url[host_start..]
+            .find(['/', '?', '#'])
+            .map_or(url.len(), |end| host_start + end);
+        match url[host_start..end].rsplit_once('@') {
+            Some((_, host)) => format!("{}{host}", &url[..host_start]).into(),
+            None => url[..end].into(),
+        }
+    }
+
+    /// `written_body` is the body with its variables left as `${NAME}`.
+    pub(super) fn identify<'a>(
+        &self,
+        given: Option<Cow<'a, str>>,
+        written_body: &[u8],
+    ) -> Result<Identity<'a>, Invalid> {
+        if self.url.as_str().len() > MAX_URL_BYTES {
+            refuse!(
+                "the URL is longer than the limit of {MAX_URL_BYTES} bytes; send the data in a body"
+            );
+        }
+        if http::Uri::try_from(self.url.as_str()).is_err() {
+            refuse!(
+                "the URL holds a character that HTTP does not allow there; percent-encode or remove it"
+            );
+        }
+        // A URL's password becomes a header, and may be mended without making a new job.
+        let url = match &self.written_url {
+            Some(written) => ["", written],
+            None => [
+                &self.url[..Position::BeforePassword],
+                &self.url[Position::AfterPassword..],
+            ],
+        };
+        let parts = [
+            self.method.as_str().as_bytes(),
+            url[0].as_bytes(),
+            url[1].as_bytes(),
+            written_body,
+        ];
+        let digest = parts.into_iter().fold(0, |digest: u128, part| {
+            xxh3_128_with_seed(part, digest as u64) ^ digest.rotate_left(1)
+        });
+        if let Some(id) = &given
+            && (id.is_empty() || id.len() > MAX_ID_BYTES || id.contains(char::is_control))
+        {
+            refuse!("an id must be 1 to {MAX_ID_BYTES} bytes of text on one line; mend this one");
+        }
+        Ok(Identity {
+            derived: given.is_none(),
+            id: given.unwrap_or_else(|| hex::encode(((digest >> 64) as u64).to_be_bytes()).into()),
+            fingerprint: digest as u64,
+        })
+    }
+}
+
+pub(super) fn parse_url(text: &str) -> Result<Url, Invalid> {
+    // The URL standard would drop tabs and line breaks, and take `http:/path` to name a host.
+    let has_host = text.split_once("://").is_some_and(|(scheme, rest)| {
+        (scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https"))
+            && !rest.starts_with('/')
+    });
+    if !has_host {
+        refuse!(
+            "not a URL: it must start with http:// or https:// and a host; for rows of data, give --url with a template"
+        );
+    }
+    if text.bytes().any(|byte| byte.is_ascii_control()) {
+        refuse!("the URL holds a line break or another control character; remove it");
+    }
+    Url::parse(text)
+        .map_err(|error| Invalid(format!("not a valid URL ({error}); mend or remove it")))
+}
+
+pub(super) fn parse_method(text: &str) -> Result<Method, Invalid> {
+    match Method::from_bytes(text.trim().to_ascii_uppercase().as_bytes()) {
+        Ok(method) if method != Method::CONNECT => Ok(method),
+        _ => refuse!("not an HTTP method; use one such as GET, POST, PUT, PATCH or DELETE"),
+    }
+}

@@ -1,0 +1,228 @@
+//! CSV and its relatives: finding the header and the separator, then reading rows.
+
+use std::cmp::Reverse;
+use std::io::{self, Chain, Read, Take};
+
+use csv::ByteRecord;
+
+use super::lines::{self, MAX_LINE_BYTES};
+use super::{InputError, Invalid, json, refuse, row};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+
+/// How many rows may stand above the header.
+const MAX_TITLE_ROWS: usize = 30;
+
+/// A row put after the input. A quote that is never closed swallows it, as it would every row
+/// after the quote, which the CSV library does not count as an error.
+const END_ROW: &[u8] = b"\n\0\n";
+
+fn csv_reader<R: Read>(source: R, separator: u8) -> csv::Reader<R> {
+    csv::ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .delimiter(separator)
+        .from_reader(source)
+}
+
+/// Where a table's header is.
+pub(super) struct Header {
+    separator: u8,
+    carriage_returns: bool,
+    rows_above: usize,
+    names: Vec<String>,
+}
+
+impl Header {
+    /// The first of the widest rows in `head` that has all these columns.
+    pub fn find(head: &[u8], columns: &[&str]) -> Result<Self, Invalid> {
+        let carriage_returns =
+            memchr::memchr2(b'\r', b'\n', head).is_some_and(|end| head[end] == b'\r');
+        let candidates = SEPARATORS.into_iter().flat_map(|separator| {
+            let rows = csv_reader(head, separator).into_byte_records();
+            let rows = rows.map_while(Result::ok).take(MAX_TITLE_ROWS + 1);
+            rows.enumerate().map(move |(rows_above, row)| Self {
+                separator,
+                carriage_returns,
+                rows_above,
+                names: row
+                    .iter()
+                    .map(|name| lines::trim(&String::from_utf8_lossy(name)).to_owned())
+                    .collect(),
+            })
+        });
+        let Some(best) = candidates.min_by_key(|header| {
+            let missing = columns.iter().filter(|column| !header.has(column)).count();
+            // With no column to go by, a wider row further down is only a row with commas in it.
+            let lost = missing == columns.len();
+            let width = if lost {
+                header.width().min(2)
+            } else {
+                header.width()
+            };
+            (
+                missing,
+                Reverse(width),
+                header.rows_above,
+                Reverse(header.width()),
+            )
+        }) else {
+            refuse!("there is no header line");
+        };
+        match columns.iter().find(|column| !best.has(column)) {
+            Some(column) => Err(row::no_such_column(
+                column,
+                best.names.iter().map(String::as_str),
+            )),
+            None => Ok(best),
+        }
+    }
+
+    fn has(&self, column: &str) -> bool {
+        self.names.iter().any(|name| row::same_name(name, column))
+    }
+
+    /// How many columns have a name.
+    pub fn width(&self) -> usize {
+        self.names.iter().filter(|name| !name.is_empty()).count()
+    }
+}
+
+pub(super) struct Table<R> {
+    reader: csv::Reader<Take<Chain<R, &'static [u8]>>>,
+    record: ByteRecord,
+    transcoded: bool,
+    carriage_returns: bool,
+    names: Vec<String>,
+    /// Each column's name as the start of a JSON member.
+    keys: Vec<String>,
+    /// The fewest cells that a row may have. Some programs leave out empty cells at the end.
+    fewest_cells: usize,
+    line: u64,
+}
+
+impl<R: Read> Table<R> {
+    /// Reads `source` up to its first row. `columns` are those that every row needs.
+    pub fn open(
+        source: R,
+        header: Header,
+        columns: &[&str],
+        transcoded: bool,
+    ) -> Result<Self, InputError> {
+        let mut fewest_cells = header.width().min(2);
+        for column in columns {
+            let index = row::position(header.names.iter().map(String::as_str), column)?;
+            fewest_cells = fewest_cells.max(index.map_or(0, |index| index + 1));
+        }
+        let mut table = Self {
+            reader: csv_reader(source.chain(END_ROW).take(0), header.separator),
+            record: ByteRecord::new(),
+            transcoded,
+            carriage_returns: header.carriage_returns,
+            keys: header
+                .names
+                .iter()
+                .map(|name| json::quoted(name) + ":")
+                .collect(),
+            names: header.names,
+            fewest_cells,
+            line: 0,
+        };
+        for _ in 0..=header.rows_above {
+            table.advance()?;
+        }
+        for name in &table.record {
+            lines::as_text(name, transcoded).map_err(|cause| cause.at(table.line))?;
+        }
+        Ok(table)
+    }
+
+    /// Reads the next record, and says whether there was one.
+    fn advance(&mut self) -> Result<bool, InputError> {
+        // Beyond the longest row, the library needs room to fill its buffer.
+        self.reader
+            .get_mut()
+            .set_limit(MAX_LINE_BYTES as u64 + (64 << 10));
+        let more = self
+            .reader
+            .read_byte_record(&mut self.record)
+            .map_err(io::Error::from)?;
+        let cells = self.record.as_slice();
+        if !more || cells == b"\0" {
+            return Ok(false);
+        }
+        self.line = self.first_line();
+        if cells.len() > MAX_LINE_BYTES || self.reader.get_ref().limit() == 0 {
+            return Err(lines::too_long().at(self.line));
+        }
+        if cells.ends_with(END_ROW) {
+            return Err(Invalid::new(
+                "a quote is never closed; close it, or double it if it is part of the text",
+            )
+            .at(self.line));
+        }
+        Ok(true)
+    }
+
+    /// The line on which the record just read begins.
+    ///
+    /// The library's own answer is where it began to look: before blank lines, and before the
+    /// second half of a CRLF. So count back from the record's end, which is past its line feed
+    /// unless a carriage return ended it.
+    fn first_line(&self) -> u64 {
+        let inside = memchr::memchr_iter(b'\n', self.record.as_slice()).count() as u64;
+        let past_end =
+            u64::from(!self.carriage_returns && !self.record.as_slice().ends_with(END_ROW));
+        (self
+            .reader
+            .position()
+            .line()
+            .saturating_sub(inside + past_end))
+        .max(self.line + 1)
+    }
+
+    /// Appends the next row to `stored` as a JSON object, and returns its line.
+    pub fn next(&mut self, stored: &mut Vec<u8>) -> Result<Option<u64>, InputError> {
+        while self.advance()? {
+            if self.write(stored).map_err(|cause| cause.at(self.line))? {
+                return Ok(Some(self.line));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Appends the record, unless it is empty or the header again, as in files joined together.
+    fn write(&self, stored: &mut Vec<u8>) -> Result<bool, Invalid> {
+        let cells = self
+            .record
+            .iter()
+            .map(|cell| lines::as_text(cell, self.transcoded).map(lines::trim));
+        let cells = cells.collect::<Result<Vec<_>, _>>()?;
+        let Some(last_filled) = cells.iter().rposition(|cell| !cell.is_empty()) else {
+            return Ok(false);
+        };
+        if last_filled > 0 && cells == self.names {
+            return Ok(false);
+        }
+        let (found, expected) = (cells.len(), self.names.len());
+        if last_filled >= expected {
+            refuse!(
+                "{found} cells, but the header has {expected}; put quotes around a value that holds the separator"
+            );
+        }
+        if found < self.fewest_cells {
+            refuse!("only {found} of the header's {expected} cells; complete the row or remove it");
+        }
+        let mut lead = b'{';
+        for (index, key) in self.keys.iter().enumerate() {
+            if !self.names[index].is_empty() {
+                stored.push(std::mem::replace(&mut lead, b','));
+                stored.extend_from_slice(key.as_bytes());
+                serde_json::to_writer(&mut *stored, cells.get(index).unwrap_or(&""))
+                    .map_err(Invalid::new)?;
+            }
+        }
+        stored.push(b'}');
+        Ok(true)
+    }
+}

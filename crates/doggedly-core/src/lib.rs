@@ -1,1 +1,56 @@
 //! The doggedly retry engine: policies, guards and records, without I/O.
+//!
+//! The engine reads no clock, never sleeps and draws no randomness of its own. A *driver* tells
+//! it what happened and when, and is answered with *go*, *wait until* or *stop, because*. Most
+//! programs want the drivers in the `doggedly` crate; this is all that a new one needs:
+//!
+//! ```
+//! use doggedly_core::{Call, Failure, Next, Policy, Reason, Rng, Step, Tick, Upstream};
+//!
+//! let (policy, mut rng, mut now) = (Policy::default(), Rng::with_seed(7), Tick::ZERO);
+//! let mut call = Call::new(&policy, None::<&Upstream>);
+//! let reason = loop {
+//!     match call.begin(|| now) {
+//!         Step::Go => match call.failed(now, &Failure::status(503), &mut rng).next {
+//!             Next::Retry { wait } => now = now + wait,
+//!             Next::Stop(reason) => break reason,
+//!         },
+//!         Step::WaitUntil(then) => now = then,
+//!         Step::WaitForSlot(_) => unreachable!("only an upstream caps concurrency"),
+//!         Step::Stop(reason) => break reason,
+//!     }
+//! };
+//! assert_eq!((reason, call.attempts()), (Reason::Attempts, 4));
+//! ```
+
+mod call;
+mod classify;
+mod failure;
+pub mod guards;
+mod hints;
+mod kind;
+mod policy;
+mod progress;
+mod rate;
+mod record;
+mod redact;
+mod time;
+mod upstream;
+
+pub use call::{Call, SlotFreed, Step};
+pub use failure::{Cause, DatabaseCode, Failure, Sent, Work};
+pub use fastrand::Rng;
+pub use hints::*;
+pub use kind::{Kind, Reason};
+pub use policy::{Attempts, Jitter, Policy, PolicyError, Schedule, Settings};
+pub use progress::{Next, Progress, Verdict};
+pub use rate::{Rate, parse_share};
+pub use record::*;
+pub use redact::*;
+pub use time::{Tick, duration_from_secs, format_duration, parse_duration};
+pub use upstream::{Upstream, UpstreamSettings};
+
+/// Text that is not a valid duration, rate, jitter or name. The message says what would be.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(pub(crate) String);

@@ -1,0 +1,255 @@
+//! One call, from its first try to its end.
+
+use std::borrow::Borrow;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use event_listener::{EventListener, Listener};
+
+use crate::guards::{Circuit, Guard, Guards, Hold, Ticket};
+use crate::upstream::Refusal;
+use crate::{Failure, Hints, Next, Policy, Progress, Reason, Rng, Tick, Upstream, Verdict, Work};
+
+/// How often to ask again when another call's answer could make room at any moment.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
+
+/// The engine's answer to "may a try leave?".
+#[derive(Debug)]
+pub enum Step {
+    /// Try now, then report with [`Call::succeeded`] or [`Call::failed`].
+    Go,
+    /// Ask again at this time.
+    WaitUntil(Tick),
+    /// The upstream's concurrency is used up. Ask again when this fires, or at the deadline.
+    WaitForSlot(SlotFreed),
+    /// Give up.
+    Stop(Reason),
+}
+
+/// Fires when a try in flight ends. Await it, or block on it with [`wait`](Self::wait).
+#[derive(Debug)]
+pub struct SlotFreed(EventListener);
+
+impl SlotFreed {
+    /// Blocks the thread until it fires, or for at most `limit`.
+    pub fn wait(self, limit: Option<Duration>) {
+        match limit {
+            Some(limit) => drop(self.0.wait_timeout(limit)),
+            None => self.0.wait(),
+        }
+    }
+}
+
+impl Future for SlotFreed {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.0).poll(context)
+    }
+}
+
+/// The state of one call. The policy and the upstream may be borrowed or owned.
+///
+/// Ask [`begin`](Self::begin) until it says go, make the try, and report how it ended; after a
+/// failure, sleep the verdict's wait and begin again. Dropping the call returns its permit, so
+/// cancellation needs no care.
+///
+/// On the way to a success the time is passed as a function, which is called only if a deadline,
+/// a key or a guard needs it.
+#[derive(Debug)]
+pub struct Call<P = Policy, U: Borrow<Upstream> = Upstream> {
+    policy: P,
+    upstream: Option<U>,
+    work: Work,
+    progress: Progress,
+    deadline: Tick,
+    ticket: Option<Ticket>,
+    booked: Option<Tick>,
+    paid_retries: u32,
+}
+
+impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
+    /// A call of a plain function. Its deadline starts with the first [`begin`](Self::begin).
+    #[inline]
+    pub fn new(policy: P, upstream: Option<U>) -> Self {
+        Self {
+            policy,
+            upstream,
+            work: Work::default(),
+            progress: Progress::default(),
+            deadline: Tick::NEVER,
+            ticket: None,
+            booked: None,
+            paid_retries: 0,
+        }
+    }
+
+    /// Says what the next try will send, for the resend rule.
+    #[inline]
+    pub fn set_work(&mut self, work: Work) {
+        self.work = work;
+    }
+
+    /// Binds the call to an outer deadline as well as its own.
+    #[inline]
+    pub fn within(&mut self, deadline: Tick) {
+        self.deadline = self.deadline.min(deadline);
+    }
+
+    /// The policy.
+    #[inline]
+    pub fn policy(&self) -> &Policy {
+        self.policy.borrow()
+    }
+
+    /// The upstream, if there is one.
+    #[inline]
+    pub fn upstream(&self) -> Option<&Upstream> {
+        self.upstream.as_ref().map(Borrow::borrow)
+    }
+
+    /// Tries begun so far.
+    #[inline]
+    pub fn attempts(&self) -> u32 {
+        self.progress.attempts
+    }
+
+    /// When the call must end. Known from the first [`begin`](Self::begin).
+    #[inline]
+    pub fn deadline(&self) -> Option<Tick> {
+        (self.deadline != Tick::NEVER).then_some(self.deadline)
+    }
+
+    /// When a try that starts now must be cut: at `attempt_timeout` or the deadline.
+    #[inline]
+    pub fn cut_at(&self, now: impl Fn() -> Tick) -> Option<Tick> {
+        match self.policy().attempt_timeout() {
+            Some(timeout) => Some(self.deadline.min(now() + timeout)),
+            None => self.deadline(),
+        }
+    }
+
+    /// Starts the count and the backoff afresh, for a try that failed but made real progress.
+    /// Call it before [`failed`](Self::failed), which then judges that try as a first one.
+    pub fn forgive(&mut self) {
+        self.progress = Progress { attempts: 1, last_wait: Duration::ZERO, ..self.progress };
+    }
+
+    /// Asks whether a try may leave.
+    #[inline]
+    pub fn begin(&mut self, now: impl Fn() -> Tick) -> Step {
+        let read = std::cell::OnceCell::new();
+        let now = || *read.get_or_init(&now);
+        if let (0, Some(deadline)) = (self.progress.attempts, self.policy().deadline()) {
+            self.within(now() + deadline);
+        }
+        if self.deadline != Tick::NEVER && now() >= self.deadline {
+            return Step::Stop(Reason::Deadline);
+        }
+        if let Err(reason) = self.progress.check_resend(self.policy.borrow(), self.work, now) {
+            return Step::Stop(reason);
+        }
+        if let (Some(upstream), None) = (&self.upstream, self.ticket) {
+            match upstream.borrow().admit(now, self.booked.take()) {
+                Ok(ticket) => self.ticket = Some(ticket),
+                Err(refusal) => match self.refused(refusal, now()) {
+                    Step::Go => {}
+                    step => return step,
+                },
+            }
+        }
+        self.progress.start(self.work, now);
+        Step::Go
+    }
+
+    #[cold]
+    fn refused(&mut self, refusal: Refusal, now: Tick) -> Step {
+        let until = match refusal {
+            Refusal::Full(freed) => return Step::WaitForSlot(SlotFreed(freed)),
+            Refusal::Booked(slot) => *self.booked.insert(slot),
+            Refusal::Held(Hold { by: Guard::Breaker, .. }) => {
+                return Step::Stop(Reason::CircuitOpen);
+            }
+            Refusal::Held(Hold { by: Guard::Crowd, until }) => {
+                return Step::WaitUntil(until.min(now + LOOK_AGAIN).min(self.deadline));
+            }
+            Refusal::Held(Hold { by: Guard::Pause | Guard::Allowance, until })
+                if until - now > self.policy().max_retry_after() =>
+            {
+                let must_not_refuse = self.progress.attempts == 0
+                    && self.upstream().is_some_and(Upstream::is_implicit);
+                return if must_not_refuse {
+                    Step::Go
+                } else {
+                    Step::Stop(Reason::RetryAfterTooLong)
+                };
+            }
+            Refusal::Held(hold) => hold.until,
+        };
+        if until < self.deadline { Step::WaitUntil(until) } else { Step::Stop(Reason::Deadline) }
+    }
+
+    /// Reports that the try succeeded.
+    #[inline]
+    pub fn succeeded(&mut self, now: impl Fn() -> Tick) {
+        self.succeeded_with(&Hints::default(), now);
+    }
+
+    /// Reports that the try succeeded, with what its answer said about the upstream's limit.
+    #[inline]
+    pub fn succeeded_with(&mut self, hints: &Hints, now: impl Fn() -> Tick) {
+        if let (Some(upstream), Some(ticket)) = (&self.upstream, self.ticket.take()) {
+            upstream.borrow().succeeded(ticket, hints, self.paid_retries, now);
+        }
+    }
+
+    /// Reports that the try was answered with a redirect, which the next [`begin`](Self::begin)
+    /// follows to `upstream` without counting another attempt.
+    pub fn redirected(&mut self, hints: &Hints, upstream: Option<U>, now: impl Fn() -> Tick) {
+        self.succeeded_with(hints, now);
+        self.upstream = upstream;
+        self.paid_retries = 0;
+        self.progress.attempts = self.progress.attempts.saturating_sub(1);
+    }
+
+    /// Reports that the try failed, and asks what comes next.
+    pub fn failed(&mut self, now: Tick, failure: &Failure, rng: &mut Rng) -> Verdict {
+        let remaining = self.deadline().map(|deadline| deadline - now);
+        let mut verdict =
+            self.progress.judge(self.policy.borrow(), self.work, failure, now, remaining, rng);
+        self.work = failure.work.unwrap_or(self.work);
+        if let (Some(upstream), Some(ticket)) = (&self.upstream, self.ticket.take()) {
+            let paid = upstream.borrow().release(|guards| {
+                guards.report(ticket, verdict.evidence, &failure.hints, 0, now);
+                clear_retry(guards, &verdict, now)
+            });
+            match paid {
+                Ok(paid) => self.paid_retries = self.paid_retries.saturating_add(paid),
+                Err(reason) => verdict.next = Next::Stop(reason),
+            }
+        }
+        verdict
+    }
+}
+
+/// Asks the guards before the wait, so that a doomed call fails at once. Returns the retries paid.
+fn clear_retry(guards: &mut Guards, verdict: &Verdict, now: Tick) -> Result<u32, Reason> {
+    match verdict.next {
+        Next::Stop(reason) => Err(reason),
+        Next::Retry { wait } if matches!(guards.circuit(now + wait), Circuit::Open { .. }) => {
+            Err(Reason::CircuitOpen)
+        }
+        Next::Retry { .. } if !verdict.costs_budget() => Ok(0),
+        Next::Retry { .. } => guards.spend_retry(now).then_some(1).ok_or(Reason::Budget),
+    }
+}
+
+impl<P, U: Borrow<Upstream>> Drop for Call<P, U> {
+    #[inline]
+    fn drop(&mut self) {
+        if let (Some(upstream), Some(ticket)) = (&self.upstream, self.ticket) {
+            upstream.borrow().release(|guards| guards.abandon(ticket));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! From what was observed to its kind, whether it is worth another try, and what it may have done.
+
+use crate::guards::Evidence;
+use crate::{Cause, DatabaseCode, Failure, Kind, Policy, Sent, Work};
+
+/// The engine's reading of one failure.
+pub(crate) struct Reading {
+    pub kind: Kind,
+    pub worth_retrying: bool,
+    /// Nothing proves that the work was left undone.
+    pub maybe_applied: bool,
+    pub evidence: Evidence,
+}
+
+pub(crate) fn read(policy: &Policy, work: Work, failure: &Failure) -> Reading {
+    let (kind, transient) = match failure.cause {
+        Cause::Kind(kind) => (kind, kind.is_transient()),
+        Cause::Status(status) => read_status(policy, work, status, failure),
+        Cause::Database(code) => {
+            let kind = database_kind(code);
+            (kind, kind.is_transient())
+        }
+        Cause::UnknownCommit => (Kind::Connection, true),
+        Cause::Unmet => (Kind::Other, true),
+    };
+    let worth_retrying = failure.wanted.unwrap_or(transient || policy.opts_into(kind));
+    let evidence = match kind {
+        _ if failure.cause == Cause::Unmet => Evidence::Healthy,
+        Kind::Throttled => Evidence::Throttled,
+        // A conflict is between callers, and a proxy's fault is not the target's.
+        Kind::Conflict | Kind::Proxy | Kind::ProxyAuth => Evidence::None,
+        _ if transient || worth_retrying => Evidence::Sick,
+        _ => Evidence::None,
+    };
+    Reading { kind, worth_retrying, maybe_applied: maybe_applied(failure, kind), evidence }
+}
+
+fn read_status(policy: &Policy, work: Work, status: u16, failure: &Failure) -> (Kind, bool) {
+    let hints = &failure.hints;
+    if hints.quota_spent && status < 500 {
+        return (Kind::Quota, false);
+    }
+    let says_when = matches!(status, 403 | 413) && hints.retry_after.is_some();
+    let listed = policy.statuses().contains(&status) || says_when || (status == 409 && work.keyed);
+    let transient = hints.should_retry.unwrap_or(listed);
+    let kind = match status {
+        429 => Kind::Throttled,
+        500.. => Kind::Server,
+        _ if says_when => Kind::Throttled,
+        408 if transient => Kind::ReadTimeout,
+        409 | 412 if transient => Kind::Conflict,
+        _ if transient => Kind::Server,
+        401 | 403 => Kind::Auth,
+        407 => Kind::ProxyAuth,
+        400.. => Kind::BadRequest,
+        _ => Kind::Other,
+    };
+    (kind, transient)
+}
+
+fn database_kind(code: DatabaseCode) -> Kind {
+    match code {
+        DatabaseCode::Postgres(state) => match &state {
+            b"40001" | b"40P01" | b"55P03" => Kind::Conflict,
+            b"57P01" | b"57P02" | b"57P03" | b"53300" | b"40003" => Kind::Server,
+            b"08P01" => Kind::Other,
+            [b'0', b'8', ..] => Kind::Connection,
+            [b'2', b'8', ..] => Kind::Auth,
+            _ => Kind::Other,
+        },
+        DatabaseCode::Mysql(1205 | 1213) | DatabaseCode::Sqlite(5) => Kind::Conflict,
+        DatabaseCode::Mysql(1040 | 1053) => Kind::Server,
+        DatabaseCode::Mysql(2002 | 2003 | 2006 | 2013) => Kind::Connection,
+        DatabaseCode::Mysql(1044 | 1045) => Kind::Auth,
+        // An extended code keeps its primary code in the low byte.
+        DatabaseCode::Sqlite(extended @ 256..) => {
+            database_kind(DatabaseCode::Sqlite(extended & 0xff))
+        }
+        DatabaseCode::Mysql(_) | DatabaseCode::Sqlite(_) => Kind::Other,
+    }
+}
+
+/// Whether a transaction may or may not have been committed.
+pub(crate) fn commit_unknown(cause: Cause) -> bool {
+    match cause {
+        Cause::Database(DatabaseCode::Postgres(state)) => matches!(&state, b"08007" | b"40003"),
+        Cause::UnknownCommit => true,
+        _ => false,
+    }
+}
+
+fn maybe_applied(failure: &Failure, kind: Kind) -> bool {
+    match failure.cause {
+        _ if failure.after_delivery => true,
+        _ if failure.sent == Sent::No => false,
+        Cause::Status(503) => failure.hints.retry_after.is_none(),
+        Cause::Status(408 | 425) => false,
+        // A 409 or a status that the policy lists may follow work that was done.
+        Cause::Status(_) => !matches!(
+            kind,
+            Kind::Throttled | Kind::Auth | Kind::ProxyAuth | Kind::Quota | Kind::BadRequest
+        ),
+        // The server rolls back a transaction whose statement it refused.
+        Cause::Database(_) => matches!(kind, Kind::Connection | Kind::Server),
+        Cause::Kind(kind) => !matches!(kind, Kind::Throttled | Kind::Conflict),
+        Cause::UnknownCommit | Cause::Unmet => true,
+    }
+}

@@ -1,0 +1,190 @@
+//! What a driver observed. Nothing here is a decision.
+
+use crate::{Hints, Kind, Policy, Reason};
+
+/// Whether a request left this machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// It provably never reached the upstream.
+    No,
+    /// It may have.
+    Maybe,
+    /// It did: at least the start of an answer came.
+    Yes,
+}
+
+/// An error code from a database.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DatabaseCode {
+    /// A PostgreSQL SQLSTATE.
+    Postgres([u8; 5]),
+    /// A MySQL or MariaDB error number.
+    Mysql(u16),
+    /// A SQLite result code, primary or extended.
+    Sqlite(i32),
+}
+
+impl DatabaseCode {
+    /// A PostgreSQL SQLSTATE, if the text has the length of one.
+    pub fn postgres(sqlstate: &str) -> Option<Self> {
+        sqlstate.as_bytes().try_into().ok().map(Self::Postgres)
+    }
+}
+
+/// What ended a try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// An error whose kind is plain from its type, such as a timeout or a refused connection.
+    Kind(Kind),
+    /// An HTTP status.
+    Status(u16),
+    /// An error from a database.
+    Database(DatabaseCode),
+    /// A link to a database was lost, and a `COMMIT` may have been on its way.
+    UnknownCommit,
+    /// The call worked, but its result is not yet the one the caller is waiting for.
+    Unmet,
+}
+
+/// What the resend rule needs to know of the work. The default is a plain function call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work {
+    /// Doing it twice is harmless by its nature, as with a GET.
+    pub idempotent_method: bool,
+    /// What the caller said of this very request or job. It overrides the policy and the method.
+    pub marked: Option<bool>,
+    /// It carries an idempotency key.
+    pub keyed: bool,
+    /// Its body can be sent again, whole.
+    pub replayable: bool,
+}
+
+impl Default for Work {
+    #[inline]
+    fn default() -> Self {
+        Self { idempotent_method: true, marked: None, keyed: false, replayable: true }
+    }
+}
+
+impl Work {
+    /// An HTTP request with this method, no key and a body that can be replayed.
+    #[inline]
+    pub fn request(method: &str) -> Self {
+        let idempotent = ["GET", "HEAD", "PUT", "DELETE", "OPTIONS", "TRACE", "QUERY"];
+        let idempotent_method = idempotent.iter().any(|each| each.eq_ignore_ascii_case(method));
+        Self { idempotent_method, ..Self::default() }
+    }
+
+    /// Whether it is safe to do twice, with or without a key.
+    #[inline]
+    pub fn is_idempotent(&self, policy: &Policy) -> bool {
+        self.marked.or(policy.idempotent()).unwrap_or(self.idempotent_method)
+    }
+
+    /// The header to put a new key in, if the policy names one and this work has none yet.
+    #[inline]
+    pub fn wants_key<'p>(&self, policy: &'p Policy) -> Option<&'p str> {
+        let has_effect = !self.idempotent_method || !self.is_idempotent(policy);
+        policy.idempotency_header().filter(|_| has_effect && !self.keyed)
+    }
+}
+
+/// One failed try, as its driver saw it.
+#[derive(Clone, Copy, Debug)]
+pub struct Failure {
+    /// What ended it.
+    pub cause: Cause,
+    /// Whether the request left.
+    pub sent: Sent,
+    /// What the answer said about coming back.
+    pub hints: Hints,
+    /// The caller's own rule on whether this is worth another try. It never overrides `unsafe`.
+    pub wanted: Option<bool>,
+    /// The request that failed, where only the error tells, or where a redirect changed it.
+    pub work: Option<Work>,
+    /// An earlier step of this try was delivered, such as the POST that a redirect answered, and
+    /// another try would repeat that step too.
+    pub after_delivery: bool,
+    /// An inner policy gave up on this failure, so that retrying it here would multiply the tries.
+    pub gave_up: Option<Reason>,
+}
+
+impl Failure {
+    /// A failure with no hints and no rule of the caller's.
+    pub fn new(cause: Cause, sent: Sent) -> Self {
+        Self {
+            cause,
+            sent,
+            hints: Hints::default(),
+            wanted: None,
+            work: None,
+            after_delivery: false,
+            gave_up: None,
+        }
+    }
+
+    /// An error of a known kind. Failures to connect never left; anything else may have.
+    pub fn of(kind: Kind) -> Self {
+        let unsent = matches!(kind, Kind::ConnectTimeout | Kind::Tls | Kind::ProxyAuth);
+        Self::new(Cause::Kind(kind), if unsent { Sent::No } else { Sent::Maybe })
+    }
+
+    /// An answer with this HTTP status.
+    pub fn status(status: u16) -> Self {
+        Self::new(Cause::Status(status), Sent::Yes)
+    }
+
+    /// An error from a database.
+    pub fn database(code: DatabaseCode) -> Self {
+        Self::new(Cause::Database(code), Sent::Yes)
+    }
+
+    /// A result that the caller is not yet content with.
+    pub fn unmet() -> Self {
+        Self::new(Cause::Unmet, Sent::Yes)
+    }
+
+    /// Says whether the request left.
+    #[must_use]
+    pub fn with_sent(self, sent: Sent) -> Self {
+        Self { sent, ..self }
+    }
+
+    /// Adds what the answer said about coming back.
+    #[must_use]
+    pub fn with_hints(self, hints: Hints) -> Self {
+        Self { hints, ..self }
+    }
+
+    /// Adds the caller's own rule.
+    #[must_use]
+    pub fn with_wanted(self, wanted: bool) -> Self {
+        Self { wanted: Some(wanted), ..self }
+    }
+
+    /// Says which request failed.
+    #[must_use]
+    pub fn with_work(self, work: Work) -> Self {
+        Self { work: Some(work), ..self }
+    }
+
+    /// Says that an earlier step of this try was delivered.
+    #[must_use]
+    pub fn with_earlier_delivery(self) -> Self {
+        Self { after_delivery: true, ..self }
+    }
+
+    /// Says that an inner policy gave up on it, and why.
+    #[must_use]
+    pub fn with_gave_up(self, reason: Reason) -> Self {
+        Self { gave_up: Some(reason), ..self }
+    }
+
+    /// The HTTP status, if that is the cause.
+    pub fn http_status(&self) -> Option<u16> {
+        match self.cause {
+            Cause::Status(status) => Some(status),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! The guards of one upstream as a plain state machine: budget, breaker and pacer.
+//!
+//! [`Upstream`](crate::Upstream) shares one between threads, and a job scheduler keeps one for
+//! each host. The order for a try is [`Guards::admit`], then exactly one of [`Guards::report`]
+//! and [`Guards::abandon`] with the ticket.
+
+mod announced;
+mod breaker;
+mod budget;
+mod pacer;
+mod ramp;
+mod spacing;
+
+use std::time::Duration;
+
+use announced::Announced;
+use breaker::Breaker;
+pub use breaker::{BreakerSettings, Circuit};
+use budget::Budget;
+use pacer::Pacer;
+use ramp::Ramp;
+pub(crate) use spacing::{LATENESS, Spacing};
+
+use crate::{Hints, Rate, Tick};
+
+/// A garbled `Retry-After` must not shut everyone else out for good. Its own call heeds all of it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
+
+/// What the end of a try says about the upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// It works.
+    Healthy,
+    /// It is failing or out of reach.
+    Sick,
+    /// It wants fewer requests.
+    Throttled,
+    /// Nothing: the fault was the request's, or someone else's.
+    None,
+}
+
+/// Leave for one try, tied to the state of the guards that gave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    serial: u64,
+    /// `None` if a calm upstream let it through without counting it or looking at the clock.
+    sent: Option<Tick>,
+    probe: bool,
+}
+
+impl Ticket {
+    #[inline]
+    pub(crate) fn uncounted(serial: u64) -> Self {
+        Self { serial, sent: None, probe: false }
+    }
+
+    #[inline]
+    pub(crate) fn is_counted(&self) -> bool {
+        self.sent.is_some()
+    }
+
+    /// Whether this try tests an upstream whose breaker is open.
+    pub fn is_probe(&self) -> bool {
+        self.probe
+    }
+}
+
+/// Why a try may not leave yet, and when to ask again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hold {
+    /// The guard that holds it.
+    pub by: Guard,
+    /// When it would let the try go, unless an answer changes things sooner.
+    pub until: Tick,
+}
+
+/// The guards that can hold a try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    /// The breaker is open.
+    Breaker,
+    /// A `Retry-After` paused everyone.
+    Pause,
+    /// The announced allowance is used up.
+    Allowance,
+    /// Enough is in flight for now: the upstream is new, has just recovered, or has announced
+    /// little room. Any answer may change that.
+    Crowd,
+    /// It is too soon after the last send.
+    Pace,
+}
+
+/// The budget, breaker and pacer of one upstream.
+#[derive(Debug)]
+pub struct Guards {
+    budget: Budget,
+    breaker: Option<Breaker>,
+    pacer: Pacer,
+    ramp: Option<Ramp>,
+    announced: Option<Announced>,
+    spacing: Spacing,
+    fixed_interval: Duration,
+    paused_until: Tick,
+    /// The serial of the last ticket given out.
+    latest: u64,
+    in_flight: u32,
+}
+
+impl Guards {
+    /// Guards for calls, which fail when a guard refuses them.
+    pub(crate) fn for_calls(rate: Option<Rate>, breaker: Option<BreakerSettings>) -> Self {
+        Self {
+            budget: Budget::new(100, 200),
+            breaker: breaker.map(Breaker::new),
+            pacer: Pacer::default(),
+            ramp: None,
+            announced: None,
+            spacing: Spacing::default(),
+            fixed_interval: rate.map_or(Duration::ZERO, Rate::interval),
+            paused_until: Tick::ZERO,
+            latest: 0,
+            in_flight: 0,
+        }
+    }
+
+    /// Guards for jobs. These are parked rather than failed, so a mistaken opening costs little
+    /// and probes can be frequent; and what a long batch has earned is kept for its tail.
+    pub fn for_jobs(rate: Option<Rate>) -> Self {
+        let probing = BreakerSettings {
+            open_for: Duration::from_millis(100),
+            max_open_for: Duration::from_millis(1500),
+            ..BreakerSettings::default()
+        };
+        Self {
+            budget: Budget::new(100, 1_000_000),
+            ramp: Some(Ramp::first_contact()),
+            ..Self::for_calls(rate, Some(probing))
+        }
+    }
+
+    /// What keeps a try from leaving now, if anything.
+    pub fn hold(&mut self, now: Tick) -> Option<Hold> {
+        self.hold_before_pacing(now).or_else(|| {
+            let until = self.spacing.next();
+            (until > now).then_some(Hold { by: Guard::Pace, until })
+        })
+    }
+
+    /// Admits a try that leaves now.
+    pub fn admit(&mut self, now: Tick) -> Result<Ticket, Hold> {
+        if let Some(hold) = self.hold_before_pacing(now) {
+            return Err(hold);
+        }
+        self.take_slot(now, Duration::ZERO).map_err(|until| Hold { by: Guard::Pace, until })?;
+        Ok(self.issue(now))
+    }
+
+    pub(crate) fn hold_before_pacing(&mut self, now: Tick) -> Option<Hold> {
+        self.ramp.take_if(|ramp| ramp.is_over(now));
+        let probe_at = match self.circuit(now) {
+            Circuit::Open { until } => until,
+            Circuit::Closed | Circuit::HalfOpen => now,
+        };
+        [
+            (Guard::Breaker, probe_at),
+            (Guard::Pause, self.paused_until),
+            (
+                if self.in_flight == 0 { Guard::Allowance } else { Guard::Crowd },
+                self.announced
+                    .as_ref()
+                    .map_or(now, |announced| announced.ready_at(self.in_flight, now)),
+            ),
+            (
+                Guard::Crowd,
+                self.ramp.as_mut().map_or(now, |ramp| ramp.ready_at(self.in_flight, now)),
+            ),
+        ]
+        .into_iter()
+        .find(|(_, until)| *until > now)
+        .map(|(by, until)| Hold { by, until })
+    }
+
+    pub(crate) fn take_slot(&mut self, now: Tick, horizon: Duration) -> Result<Tick, Tick> {
+        let learned = self
+            .pacer
+            .rate(now)
+            .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(rate.recip()));
+        match learned.max(self.fixed_interval) {
+            Duration::ZERO if self.spacing.next() <= now => Ok(now),
+            interval => self.spacing.take(now, interval, horizon),
+        }
+    }
+
+    pub(crate) fn issue(&mut self, now: Tick) -> Ticket {
+        let probe = self.circuit(now) == Circuit::HalfOpen;
+        if let Some(breaker) = self.breaker.as_mut().filter(|_| probe) {
+            breaker.send_probe(now);
+        }
+        self.latest += 1;
+        self.in_flight += 1;
+        let ticket = Ticket { serial: self.latest, sent: Some(now), probe };
+        self.pacer.sent(ticket);
+        ticket
+    }
+
+    /// Takes a ticket back with what its try showed. `refund` is how many retries were paid for
+    /// on the way to a success.
+    pub fn report(
+        &mut self,
+        ticket: Ticket,
+        evidence: Evidence,
+        hints: &Hints,
+        refund: u32,
+        now: Tick,
+    ) {
+        self.land(ticket);
+        Announced::hear(&mut self.announced, hints.allowance, ticket.serial, self.latest, now);
+        if evidence == Evidence::Throttled {
+            self.throttled(ticket, hints, now);
+        } else {
+            self.pacer.accepted(now);
+        }
+        if evidence == Evidence::Healthy {
+            self.budget.earn(refund);
+            self.ramp.iter_mut().for_each(Ramp::succeeded);
+        }
+        let Some(breaker) = &mut self.breaker else { return };
+        match evidence {
+            Evidence::Healthy if breaker.succeeded(ticket.serial, self.latest) => {
+                self.ramp = Some(Ramp::recovery())
+            }
+            Evidence::Healthy => {}
+            Evidence::Sick => breaker.failed(ticket.serial, self.latest, now),
+            Evidence::Throttled | Evidence::None => breaker.abstained(ticket.serial),
+        }
+    }
+
+    /// Takes back the ticket of a try that was cancelled, or that never reached the upstream.
+    pub fn abandon(&mut self, ticket: Ticket) {
+        self.land(ticket);
+        if let Some(breaker) = &mut self.breaker {
+            breaker.abstained(ticket.serial);
+        }
+    }
+
+    fn land(&mut self, ticket: Ticket) {
+        self.in_flight = self.in_flight.saturating_sub(ticket.is_counted().into());
+    }
+
+    fn throttled(&mut self, ticket: Ticket, hints: &Hints, now: Tick) {
+        let resume = hints
+            .retry_after
+            .filter(|wait| !wait.is_zero())
+            .map(|wait| now + wait.min(LONGEST_PAUSE));
+        self.pause_until(resume.unwrap_or_default());
+        // An upstream that says its allowance is spent has told all there is to learn.
+        let explained = hints.allowance.is_some_and(|allowance| allowance.remaining == 0)
+            && self.announced.as_ref().is_some_and(|announced| announced.reset() > now);
+        if !explained && self.pacer.refused(ticket, self.latest, resume, now) {
+            let interval = self.pacer.rate(now).map_or(0.0, f64::recip);
+            self.spacing
+                .restart_at(now + Duration::from_secs_f64(interval).max(self.fixed_interval));
+        }
+    }
+
+    /// Pays for one retry from the budget, if it can.
+    pub fn spend_retry(&mut self, now: Tick) -> bool {
+        self.budget.spend(now)
+    }
+
+    /// When the budget can next pay for a retry: `now`, or soon after.
+    pub fn retry_affordable_at(&mut self, now: Tick) -> Tick {
+        self.budget.ready_at(now)
+    }
+
+    /// The state of the breaker.
+    pub fn circuit(&self, now: Tick) -> Circuit {
+        self.breaker.as_ref().map_or(Circuit::Closed, |breaker| breaker.circuit(now))
+    }
+
+    /// How many probes have failed since the breaker opened.
+    pub fn failed_probes(&self) -> u32 {
+        self.breaker.as_ref().map_or(0, Breaker::failed_probes)
+    }
+
+    /// Opens the breaker until its first probe at `until`.
+    pub fn open_until(&mut self, until: Tick) {
+        self.breaker
+            .get_or_insert_with(|| Breaker::new(BreakerSettings::default()))
+            .set(Some(until), self.latest);
+    }
+
+    /// Closes the breaker and forgets past failures.
+    pub fn close(&mut self) {
+        if let Some(breaker) = &mut self.breaker {
+            breaker.set(None, self.latest);
+        }
+    }
+
+    /// Holds every try until then. A pause is never shortened.
+    pub fn pause_until(&mut self, until: Tick) {
+        self.paused_until = self.paused_until.max(until);
+    }
+
+    /// The end of the last pause.
+    pub fn paused_until(&self) -> Tick {
+        self.paused_until
+    }
+
+    /// Replaces the fixed rate.
+    pub fn set_rate(&mut self, rate: Option<Rate>) {
+        self.fixed_interval = rate.map_or(Duration::ZERO, Rate::interval);
+    }
+
+    /// The requests a second that the upstream was found to allow, if it has throttled.
+    pub fn learned_rate(&self) -> Option<f64> {
+        self.pacer.learned()
+    }
+
+    /// Starts from a rate that an earlier run or another worker learned.
+    pub fn adopt_rate(&mut self, per_second: f64, now: Tick) {
+        self.pacer.adopt(per_second, now);
+    }
+
+    /// Whether the pacer is speeding up to find the limit, so that a refusal is to be expected.
+    pub fn is_searching(&self) -> bool {
+        self.pacer.is_searching()
+    }
+
+    /// If a try needs nothing but the fixed rate, and its success would change nothing, the serial
+    /// that all such tries may share.
+    pub(crate) fn calm_serial(&mut self, now: Tick) -> Option<u64> {
+        let calm = self.budget.is_full()
+            && self.breaker.as_ref().is_none_or(Breaker::is_calm)
+            && self.pacer.rate(now).is_none()
+            && self.ramp.is_none()
+            && self.announced.is_none()
+            && self.paused_until <= now;
+        self.latest += u64::from(calm);
+        calm.then_some(self.latest)
+    }
+
+    pub(crate) fn spacing(&self) -> Spacing {
+        self.spacing.clone()
+    }
+
+    pub(crate) fn fixed_interval(&self) -> Duration {
+        self.fixed_interval
+    }
+
+    /// The tries in flight belong to threads that a forked child does not have.
+    pub(crate) fn forget_in_flight(&mut self) {
+        self.in_flight = 0;
+    }
+}

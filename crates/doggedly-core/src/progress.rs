@@ -1,0 +1,169 @@
+//! One call's or job's history, and the rules that decide whether it gets another try.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::classify::{self, Reading};
+use crate::guards::Evidence;
+use crate::{Cause, Failure, Kind, Policy, Reason, Rng, Tick, Work};
+
+/// What comes after a failed try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Try again after this long.
+    Retry {
+        /// The backoff, or the upstream's `Retry-After` if that is longer.
+        wait: Duration,
+    },
+    /// Give up.
+    Stop(Reason),
+}
+
+/// The engine's answer to a failed try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    /// The kind of the failure.
+    pub kind: Kind,
+    /// What to do now.
+    pub next: Next,
+    /// What the failure says about the upstream's health.
+    pub evidence: Evidence,
+}
+
+impl Verdict {
+    /// Whether the retry is paid from the budget. The pacer governs those after throttling, and
+    /// polling or a change of proxy puts no strain on a sick upstream.
+    pub fn costs_budget(&self) -> bool {
+        self.evidence == Evidence::Sick || self.kind == Kind::Conflict
+    }
+}
+
+/// All that must be remembered of a call or job between its tries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Tries begun so far.
+    pub attempts: u32,
+    /// The last backoff, from which decorrelated jitter goes on.
+    pub last_wait: Duration,
+    /// Time that a job has spent trying and backing off. Time parked or stopped is left out.
+    pub spent: Duration,
+    /// When its idempotency key was first sent.
+    pub first_sent: Option<Tick>,
+    /// Work that is not idempotent by its nature may have taken effect.
+    pub maybe_applied: bool,
+}
+
+impl Progress {
+    /// Checks that one more try is safe. A key can expire while a job waits, and a later run may
+    /// have other settings.
+    #[inline]
+    pub fn check_resend(
+        &self,
+        policy: &Policy,
+        work: Work,
+        at: impl Fn() -> Tick,
+    ) -> Result<(), Reason> {
+        let key_holds = || {
+            work.keyed
+                && self.first_sent.is_none_or(|first| at() - first < policy.idempotency_ttl())
+        };
+        if !self.maybe_applied || work.is_idempotent(policy) || key_holds() {
+            Ok(())
+        } else {
+            Err(Reason::Unsafe)
+        }
+    }
+
+    /// Counts a try that is about to leave.
+    #[inline]
+    pub fn start(&mut self, work: Work, now: impl Fn() -> Tick) {
+        self.attempts = self.attempts.saturating_add(1);
+        if work.keyed && self.first_sent.is_none() {
+            self.first_sent = Some(now());
+        }
+    }
+
+    /// Judges the try that was last started. `remaining` is the time left before the deadline.
+    pub fn judge(
+        &mut self,
+        policy: &Policy,
+        work: Work,
+        failure: &Failure,
+        now: Tick,
+        remaining: Option<Duration>,
+        rng: &mut Rng,
+    ) -> Verdict {
+        let mut work = failure.work.unwrap_or(work);
+        work.idempotent_method &= !classify::commit_unknown(failure.cause);
+        let reading = classify::read(policy, work, failure);
+        self.maybe_applied |=
+            reading.maybe_applied && !(work.idempotent_method && work.is_idempotent(policy));
+        if work.keyed {
+            self.first_sent.get_or_insert(now);
+        }
+        let next = self
+            .plan_retry(policy, work, failure, &reading, now, remaining, rng)
+            .map_or_else(Next::Stop, |wait| Next::Retry { wait });
+        Verdict { kind: reading.kind, next, evidence: reading.evidence }
+    }
+
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "the second half of `judge`, apart so that it can use `?`"
+    )]
+    fn plan_retry(
+        &mut self,
+        policy: &Policy,
+        work: Work,
+        failure: &Failure,
+        reading: &Reading,
+        now: Tick,
+        remaining: Option<Duration>,
+        rng: &mut Rng,
+    ) -> Result<Duration, Reason> {
+        match failure.gave_up {
+            Some(Reason::Unsafe) if policy.idempotent() == Some(true) => {}
+            Some(reason) if reason == Reason::Unsafe || failure.wanted != Some(true) => {
+                return Err(reason);
+            }
+            _ => {}
+        }
+        // Work that was probably done must not look like a plain failure, which people requeue in bulk.
+        let probably_done = match failure.cause {
+            Cause::Status(status) => status >= 500 && !matches!(status, 501 | 505 | 511),
+            _ => {
+                reading.kind.is_transient() || matches!(reading.kind, Kind::Malformed | Kind::Empty)
+            }
+        };
+        if reading.worth_retrying || probably_done {
+            self.check_resend(policy, work, || now)?;
+        }
+        require(reading.worth_retrying, Reason::Permanent)?;
+        require(work.replayable, Reason::Unsafe)?;
+        require(remaining != Some(Duration::ZERO), Reason::Deadline)?;
+        require(
+            policy.attempts_for(reading.kind).allows_more_than(self.attempts),
+            Reason::Attempts,
+        )?;
+        let floor = failure.hints.retry_after.unwrap_or_default();
+        require(floor <= policy.max_retry_after(), Reason::RetryAfterTooLong)?;
+
+        // A keyed 409 means that the first try is still running, which takes longer than a lock.
+        let still_running = work.keyed && failure.cause == Cause::Status(409);
+        let backoff = policy.backoff(if still_running { Kind::Server } else { reading.kind });
+        self.last_wait = backoff.wait_after(self.attempts, self.last_wait, rng);
+        let least = self.last_wait.max(floor);
+        let fits = |wait: &Duration| remaining.is_none_or(|remaining| *wait < remaining);
+        let wait = [least.max(backoff.spread_above(floor, rng)), least]
+            .into_iter()
+            .find(fits)
+            .ok_or(Reason::Deadline)?;
+        self.check_resend(policy, work, || now + wait)?;
+        Ok(wait)
+    }
+}
+
+fn require(condition: bool, otherwise: Reason) -> Result<(), Reason> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}

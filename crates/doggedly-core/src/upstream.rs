@@ -1,0 +1,270 @@
+//! Guards shared between threads.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use event_listener::{Event, EventListener};
+
+use crate::guards::{
+    BreakerSettings, Circuit, Evidence, Guard, Guards, Hold, LATENESS, Spacing, Ticket,
+};
+use crate::time::nanos;
+use crate::{Hints, PolicyError, Rate, Tick};
+
+/// How far ahead a caller may book a slot. Booking spares waiters a race for each one; the limit
+/// bounds what cancelled callers waste, and how long an outdated rate stays booked.
+const BOOKING: Duration = Duration::from_millis(250);
+
+/// What an [`Upstream`] is made from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct UpstreamSettings {
+    /// The most requests to send, evenly spaced. Without it, the limit is learned from refusals.
+    pub rate: Option<Rate>,
+    /// The most tries in flight at once.
+    pub concurrency: Option<NonZeroU32>,
+    /// The breaker, which is on by default.
+    pub breaker: Option<BreakerSettings>,
+}
+
+impl Default for UpstreamSettings {
+    fn default() -> Self {
+        Self { rate: None, concurrency: None, breaker: Some(BreakerSettings::default()) }
+    }
+}
+
+/// What calls to one API, account or task share: a retry budget, a breaker, a pacer and a cap on
+/// concurrency. Clones share them too, across threads.
+#[derive(Clone)]
+pub struct Upstream(Arc<Shared>);
+
+struct Shared {
+    name: String,
+    settings: UpstreamSettings,
+    implicit: bool,
+    /// While all is well, the serial for tickets, and otherwise zero. Calls to a healthy upstream
+    /// only read this, so that threads do not fight over the lock.
+    calm_serial: AtomicU64,
+    fixed_interval: AtomicU64,
+    spacing: Spacing,
+    in_flight: AtomicU32,
+    slot_freed: Event,
+    guards: Mutex<Guards>,
+}
+
+/// Why a try was not admitted.
+pub(crate) enum Refusal {
+    Held(Hold),
+    /// The slot at this time is the caller's.
+    Booked(Tick),
+    Full(EventListener),
+}
+
+impl Upstream {
+    /// An upstream with every guard on, no fixed rate and no cap on concurrency.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self::assemble(name.into(), UpstreamSettings::default(), false)
+    }
+
+    /// An upstream with settings of its own.
+    pub fn with_settings(
+        name: impl Into<String>,
+        settings: UpstreamSettings,
+    ) -> Result<Self, PolicyError> {
+        match settings.breaker {
+            Some(breaker) if !(breaker.failure_rate > 0.0 && breaker.failure_rate <= 1.0) => {
+                Err(PolicyError::value("failure_rate", "must be above 0 and at most 1"))
+            }
+            Some(breaker) if !(1..=64).contains(&breaker.min_tries) => {
+                Err(PolicyError::value("min_tries", "must be from 1 to 64"))
+            }
+            _ => Ok(Self::assemble(name.into(), settings, false)),
+        }
+    }
+
+    /// The budget and pacer that an HTTP integration keeps for an origin unasked. They may delay
+    /// a first try, but never refuse it.
+    pub fn for_origin(origin: impl Into<String>) -> Self {
+        Self::assemble(
+            origin.into(),
+            UpstreamSettings { breaker: None, ..UpstreamSettings::default() },
+            true,
+        )
+    }
+
+    fn assemble(name: String, settings: UpstreamSettings, implicit: bool) -> Self {
+        let guards = Guards::for_calls(settings.rate, settings.breaker);
+        Self(Arc::new(Shared {
+            name,
+            settings,
+            implicit,
+            calm_serial: AtomicU64::new(0),
+            fixed_interval: AtomicU64::new(nanos(guards.fixed_interval())),
+            spacing: guards.spacing(),
+            in_flight: AtomicU32::new(0),
+            slot_freed: Event::new(),
+            guards: Mutex::new(guards),
+        }))
+    }
+
+    /// The name it was given.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The settings it was made with.
+    pub fn settings(&self) -> &UpstreamSettings {
+        &self.0.settings
+    }
+
+    /// Opens the breaker by hand. Every call is refused until [`close`](Self::close).
+    pub fn open(&self) {
+        self.guards(|guards| guards.open_until(Tick::NEVER));
+    }
+
+    /// Closes the breaker by hand.
+    pub fn close(&self) {
+        self.guards(Guards::close);
+    }
+
+    /// The state of the breaker.
+    pub fn circuit(&self, now: Tick) -> Circuit {
+        self.guards(|guards| guards.circuit(now))
+    }
+
+    /// Reads or adjusts the guards under their lock: the pause, the rates, the breaker, the budget.
+    pub fn guards<T>(&self, action: impl FnOnce(&mut Guards) -> T) -> T {
+        // Each step of the guards leaves them sound, so a panic elsewhere is no reason to stop.
+        let mut guards = self.0.guards.lock().unwrap_or_else(PoisonError::into_inner);
+        // The next success works out whether all is still calm.
+        self.0.calm_serial.store(0, Relaxed);
+        let answer = action(&mut guards);
+        self.0.fixed_interval.store(nanos(guards.fixed_interval()), Relaxed);
+        answer
+    }
+
+    /// In a child process after `fork`, frees the slots held by the parent's other threads.
+    pub fn after_fork(&self) {
+        self.0.in_flight.store(0, SeqCst);
+        self.guards(Guards::forget_in_flight);
+    }
+
+    #[inline]
+    pub(crate) fn is_implicit(&self) -> bool {
+        self.0.implicit
+    }
+
+    /// Admits a try. `booked` is the slot that the caller was given and has waited for.
+    #[inline]
+    pub(crate) fn admit(
+        &self,
+        now: impl Fn() -> Tick,
+        booked: Option<Tick>,
+    ) -> Result<Ticket, Refusal> {
+        if let Some(most) = self.0.settings.concurrency {
+            self.take_seat(most.get())?;
+        }
+        let admitted = match self.0.calm_serial.load(Relaxed) {
+            0 => self.admit_guarded(now(), booked),
+            serial => match self.0.fixed_interval.load(Relaxed) {
+                0 => Ok(Ticket::uncounted(serial)),
+                interval => {
+                    let (now, interval) = (now(), Duration::from_nanos(interval));
+                    pace(now, booked, || self.0.spacing.take(now, interval, BOOKING))
+                        .map(|()| Ticket::uncounted(serial))
+                }
+            },
+        };
+        if admitted.is_err() {
+            self.leave_seat();
+        }
+        admitted
+    }
+
+    fn admit_guarded(&self, now: Tick, booked: Option<Tick>) -> Result<Ticket, Refusal> {
+        self.guards(|guards| {
+            if let Some(hold) = guards.hold_before_pacing(now) {
+                return Err(Refusal::Held(hold));
+            }
+            pace(now, booked, || guards.take_slot(now, BOOKING))?;
+            Ok(guards.issue(now))
+        })
+    }
+
+    fn take_seat(&self, most: u32) -> Result<(), Refusal> {
+        let take = || {
+            self.0.in_flight.fetch_update(SeqCst, SeqCst, |taken| (taken < most).then(|| taken + 1))
+        };
+        take()
+            .or_else(|_| {
+                // Listen before looking again, or a seat freed in between would wake nobody.
+                let freed = self.0.slot_freed.listen();
+                take().map_err(|_| Refusal::Full(freed))
+            })
+            .map(drop)
+    }
+
+    #[inline]
+    fn leave_seat(&self) {
+        if self.0.settings.concurrency.is_some() {
+            // Checked, because a fork resets the count under the calls of the thread that forked.
+            let _ = self.0.in_flight.fetch_update(SeqCst, SeqCst, |taken| taken.checked_sub(1));
+            self.0.slot_freed.notify_additional(1);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn succeeded(
+        &self,
+        ticket: Ticket,
+        hints: &Hints,
+        refund: u32,
+        now: impl Fn() -> Tick,
+    ) {
+        if ticket.is_counted() || hints.allowance.is_some() || self.0.calm_serial.load(Relaxed) == 0
+        {
+            self.succeeded_guarded(ticket, hints, refund, now());
+        }
+        self.leave_seat();
+    }
+
+    fn succeeded_guarded(&self, ticket: Ticket, hints: &Hints, refund: u32, now: Tick) {
+        self.guards(|guards| {
+            guards.report(ticket, Evidence::Healthy, hints, refund, now);
+            self.0.calm_serial.store(guards.calm_serial(now).unwrap_or(0), Relaxed);
+        });
+    }
+
+    /// Takes a ticket back through `report`, which may go on to ask the guards about a retry.
+    pub(crate) fn release<T>(&self, report: impl FnOnce(&mut Guards) -> T) -> T {
+        let answer = self.guards(report);
+        self.leave_seat();
+        answer
+    }
+}
+
+#[inline]
+fn pace(
+    now: Tick,
+    booked: Option<Tick>,
+    take_slot: impl FnOnce() -> Result<Tick, Tick>,
+) -> Result<(), Refusal> {
+    // Callers who overslept book anew, or they would all leave at once.
+    match booked.filter(|slot| now - *slot <= 2 * LATENESS).map_or_else(take_slot, Ok) {
+        Ok(slot) if slot <= now => Ok(()),
+        Ok(slot) => Err(Refusal::Booked(slot)),
+        Err(next) => Err(Refusal::Held(Hold { by: Guard::Pace, until: next - BOOKING / 2 })),
+    }
+}
+
+impl fmt::Debug for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upstream")
+            .field("name", &self.0.name)
+            .field("settings", &self.0.settings)
+            .finish()
+    }
+}

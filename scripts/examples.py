@@ -31,7 +31,8 @@ SECONDS_PER_PAGE = 600
 
 @contextlib.contextmanager
 def flaky_server() -> Iterator[str]:
-    with subprocess.Popen(["doggedly-flaky"], stdout=subprocess.PIPE, text=True) as server:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(["doggedly-flaky"], stdin=pipe, stdout=pipe, text=True) as server:
         try:
             assert server.stdout
             yield server.stdout.readline().strip()

@@ -1,1 +1,19 @@
-//! What several commands share.
+//! What the commands share: flags, exit statuses, signals and output.
+
+pub mod exit;
+mod http;
+mod outputs;
+mod policy;
+pub mod progress;
+mod signals;
+pub mod words;
+
+pub use http::{HeaderArgs, TlsArgs};
+pub use outputs::{LogArgs, SummaryArgs, quiet_if_closed};
+pub use policy::{PolicyArgs, read_policy_file};
+pub use signals::Signals;
+
+/// The single-threaded runtime on which a command does its I/O.
+pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

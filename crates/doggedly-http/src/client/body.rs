@@ -16,10 +16,7 @@ pub enum BodyError {
 
 /// The whole body, unless it is longer than `limit` bytes after unpacking.
 pub async fn read_body(response: &mut Response, limit: u64) -> Result<Bytes, BodyError> {
-    if response
-        .content_length()
-        .is_some_and(|length| length > limit)
-    {
+    if response.content_length().is_some_and(|length| length > limit) {
         return Err(BodyError::TooLarge(limit));
     }
     let mut body = BytesMut::new();

@@ -1,7 +1,8 @@
-//! What all HTTP work shares: the client, the redirect rule, headers, variables and text files.
+//! What all HTTP work shares: the client, the redirect rule, headers, variables, text files and the log.
 
 mod body;
 pub mod headers;
+mod log;
 mod options;
 pub mod redirect;
 pub mod text;
@@ -9,6 +10,7 @@ mod tls;
 mod variables;
 
 pub use body::{BodyError, read_body, read_prefix};
+pub use log::Log;
 pub use options::{ClientError, ClientOptions, Via};
 pub use tls::Tls;
 pub use variables::{VariableError, Variables};

@@ -54,13 +54,7 @@ pub struct Hop {
 impl Hop {
     /// The request as the user gave it.
     pub fn first(method: Method, url: Url) -> Self {
-        Self {
-            method,
-            url,
-            with_body: true,
-            trusted: true,
-            redirects: 0,
-        }
+        Self { method, url, with_body: true, trusted: true, redirects: 0 }
     }
 
     /// The next hop, if this answer is a redirect.
@@ -87,11 +81,7 @@ impl Hop {
             .filter(|url| matches!(url.scheme(), "http" | "https"))
             .ok_or(RedirectError::BadLocation)?;
         Ok(Some(Self {
-            method: if becomes_get {
-                Method::GET
-            } else {
-                self.method.clone()
-            },
+            method: if becomes_get { Method::GET } else { self.method.clone() },
             with_body: self.with_body && !becomes_get,
             trusted: self.trusted && same_party(&self.url, &url),
             redirects: self.redirects + 1,

@@ -41,9 +41,7 @@ pub fn open(path: &Path, encoding: Option<&'static Encoding>) -> io::Result<Deco
 pub fn read_to_string(path: &Path, encoding: Option<&'static Encoding>) -> io::Result<String> {
     let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidData, message);
     let mut bytes = Vec::new();
-    open(path, encoding)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)?;
+    open(path, encoding)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         let limit = MAX_FILE_BYTES >> 20;
         return Err(invalid(format!("larger than the limit of {limit} MiB")));
@@ -54,9 +52,7 @@ pub fn read_to_string(path: &Path, encoding: Option<&'static Encoding>) -> io::R
     };
     if let Some(offset) = first_bad {
         let line = bytes[..offset].split(|&byte| byte == b'\n').count();
-        return Err(invalid(format!(
-            "line {line} is not UTF-8 text; save the file as UTF-8"
-        )));
+        return Err(invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8")));
     }
     String::from_utf8(bytes).map_err(io::Error::other)
 }

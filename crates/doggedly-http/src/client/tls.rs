@@ -27,10 +27,7 @@ impl Default for Tls {
 impl Tls {
     /// Trusts the certificates in this PEM file besides the system's.
     pub fn with_cacert(path: &Path) -> Result<Self, ClientError> {
-        let refuse = |cause: String| ClientError::Certificates {
-            path: path.to_owned(),
-            cause,
-        };
+        let refuse = |cause: String| ClientError::Certificates { path: path.to_owned(), cause };
         let pem = text::read_to_string(path, None).map_err(|error| refuse(error.to_string()))?;
         let roots = CertificateDer::pem_slice_iter(pem.as_bytes())
             .collect::<Result<Vec<_>, _>>()
@@ -39,9 +36,7 @@ impl Tls {
             return Err(refuse("it holds no certificate".into()));
         }
         for root in &roots {
-            RootCertStore::empty()
-                .add(root.clone())
-                .map_err(|error| refuse(error.to_string()))?;
+            RootCertStore::empty().add(root.clone()).map_err(|error| refuse(error.to_string()))?;
         }
         Ok(Self::trusting(roots))
     }
@@ -113,8 +108,7 @@ impl ServerCertVerifier for LazyVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.verifier()?
-            .verify_tls12_signature(message, certificate, signature)
+        self.verifier()?.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -123,13 +117,10 @@ impl ServerCertVerifier for LazyVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.verifier()?
-            .verify_tls13_signature(message, certificate, signature)
+        self.verifier()?.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider
-            .signature_verification_algorithms
-            .supported_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }

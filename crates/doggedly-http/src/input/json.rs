@@ -6,10 +6,7 @@ pub const MAX_JSON_DEPTH: usize = 120;
 /// Whether this valid JSON nests deeper than [`MAX_JSON_DEPTH`].
 pub fn nests_too_deeply(json: &str) -> bool {
     let opens = |byte: &u8| matches!(byte, b'[' | b'{');
-    if memchr::memchr2_iter(b'[', b'{', json.as_bytes())
-        .nth(MAX_JSON_DEPTH)
-        .is_none()
-    {
+    if memchr::memchr2_iter(b'[', b'{', json.as_bytes()).nth(MAX_JSON_DEPTH).is_none() {
         return false;
     }
     let mut strings = Strings::default();

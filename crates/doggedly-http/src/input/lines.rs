@@ -47,13 +47,7 @@ pub(super) struct Lines<R> {
 
 impl<R: BufRead> Lines<R> {
     pub fn new(source: R, transcoded: bool) -> Self {
-        Self {
-            source,
-            transcoded,
-            line: Vec::new(),
-            number: 0,
-            after_carriage_return: false,
-        }
+        Self { source, transcoded, line: Vec::new(), number: 0, after_carriage_return: false }
     }
 
     /// The next line, trimmed, and its number.

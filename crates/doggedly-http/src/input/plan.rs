@@ -14,15 +14,7 @@ use super::{Identity, Invalid, Request, Row, refuse};
 use crate::client::{Variables, headers};
 
 /// The fields of a row that describes its own request.
-const FIELDS: [&str; 7] = [
-    "url",
-    "id",
-    "method",
-    "headers",
-    "json",
-    "body",
-    "idempotent",
-];
+const FIELDS: [&str; 7] = ["url", "id", "method", "headers", "json", "body", "idempotent"];
 
 /// The flags that shape requests, as the user wrote them.
 #[derive(Clone, Default)]
@@ -57,9 +49,7 @@ impl Plan {
         let mut fixed_headers = HeaderMap::new();
         let mut row_headers = Vec::new();
         for line in &flags.headers {
-            let (name, value) = headers::split(line)
-                .map_err(Invalid::new)
-                .map_err(within("-H"))?;
+            let (name, value) = headers::split(line).map_err(Invalid::new).map_err(within("-H"))?;
             refuse_framing(&name).map_err(within("-H"))?;
             let template = Template::verbatim(value, variables).map_err(within("-H"))?;
             match template.constant() {
@@ -72,29 +62,11 @@ impl Plan {
                 None => row_headers.push((name, template)),
             }
         }
-        let declared = fixed_headers
-            .get(CONTENT_TYPE)
-            .and_then(|value| value.to_str().ok());
-        let url = flags
-            .url
-            .as_deref()
-            .map(|url| Template::url(url.trim(), variables));
-        let body = flags
-            .body
-            .as_deref()
-            .map(|body| Body::new(body, declared, variables));
-        let method = flags
-            .method
-            .as_deref()
-            .map(parse_method)
-            .transpose()
-            .map_err(within("-X"))?;
-        let shape = (
-            &flags.url,
-            method.as_ref().map(Method::as_str),
-            &flags.body,
-            &flags.id,
-        );
+        let declared = fixed_headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let url = flags.url.as_deref().map(|url| Template::url(url.trim(), variables));
+        let body = flags.body.as_deref().map(|body| Body::new(body, declared, variables));
+        let method = flags.method.as_deref().map(parse_method).transpose().map_err(within("-X"))?;
+        let shape = (&flags.url, method.as_ref().map(Method::as_str), &flags.body, &flags.id);
         let plan = Self {
             digest: xxh3_64(&serde_json::to_vec(&shape).map_err(Invalid::new)?),
             url: url.transpose().map_err(within("--url"))?,
@@ -131,15 +103,12 @@ impl Plan {
         let body = self.body.iter().map(|body| &body.template);
         let headers = self.row_headers.iter().map(|(_, template)| template);
         let templates = self.url.iter().chain(body).chain(headers);
-        templates
-            .flat_map(Template::columns)
-            .chain(self.id.as_deref())
+        templates.flat_map(Template::columns).chain(self.id.as_deref())
     }
 
     /// The row as its result shows it: whole, unless it only described a request.
     pub fn shown_row<'a>(&self, row: &Row<'a>) -> Option<&'a str> {
-        row.json()
-            .filter(|_| self.url.is_some() || row.source == Source::Table)
+        row.json().filter(|_| self.url.is_some() || row.source == Source::Table)
     }
 
     /// One of the [`FIELDS`], which mean nothing special in a row that fills a URL template.
@@ -193,30 +162,18 @@ impl Plan {
         };
         let mut headers = self.headers(row)?;
         let body = self.body(row, Secrets::Shown)?.map(|(body, content_type)| {
-            headers
-                .entry(CONTENT_TYPE)
-                .or_insert(HeaderValue::from_static(content_type));
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(content_type));
             Bytes::from(body)
         });
-        Ok(Request {
-            method: self.method(row)?,
-            url,
-            headers,
-            body,
-            written_url,
-        })
+        Ok(Request { method: self.method(row)?, url, headers, body, written_url })
     }
 
     /// Checks everything about a row that could keep it from being sent.
     pub fn check<'a>(&self, row: &Row<'a>) -> Result<(Request, Identity<'a>), Invalid> {
         let request = self.request(row)?;
         if self.url.is_none() && row.source == Source::Json {
-            let known = |name| {
-                FIELDS
-                    .into_iter()
-                    .chain(self.columns())
-                    .any(|field| same_name(name, field))
-            };
+            let known =
+                |name| FIELDS.into_iter().chain(self.columns()).any(|field| same_name(name, field));
             if let Some(name) = row.names().find(|name| !known(name)) {
                 refuse!(
                     "`{name:.40}` is not one of {}; remove it, or give --url '{{url}}' to treat each line as a row of data",
@@ -230,12 +187,9 @@ impl Plan {
             None => self.field(row, "id")?,
         };
         let written_body: Cow<[u8]> = match &self.body {
-            Some(body) if body.template.has_variables() => self
-                .body(row, Secrets::Named)?
-                .unwrap_or_default()
-                .0
-                .into_bytes()
-                .into(),
+            Some(body) if body.template.has_variables() => {
+                self.body(row, Secrets::Named)?.unwrap_or_default().0.into_bytes().into()
+            }
             _ => request.body.as_deref().unwrap_or_default().into(),
         };
         let identity = request.identify(id.map(Cell::text).transpose()?, &written_body)?;
@@ -272,11 +226,7 @@ impl Plan {
 
     /// The body, and its type unless a header gives one.
     fn body(&self, row: &Row, secrets: Secrets) -> Result<Option<(String, &'static str)>, Invalid> {
-        let body = match (
-            self.field(row, "json")?,
-            self.field(row, "body")?,
-            &self.body,
-        ) {
+        let body = match (self.field(row, "json")?, self.field(row, "body")?, &self.body) {
             (Some(_), Some(_), _) => refuse!("there is both `json` and `body`; keep one"),
             (Some(Cell::Json(json)), None, _) => (json.to_owned(), content_type::JSON),
             (Some(Cell::Text(text)), None, _) => {

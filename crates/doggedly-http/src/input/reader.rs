@@ -46,19 +46,14 @@ impl<'a> Reader<'a> {
         rest.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
         refuse_binary(&head)?;
         let opening = String::from_utf8_lossy(&head);
-        let mut said = opening
-            .split(['\n', '\r'])
-            .map(lines::trim)
-            .filter(|line| !lines::says_nothing(line));
+        let mut said =
+            opening.split(['\n', '\r']).map(lines::trim).filter(|line| !lines::says_nothing(line));
         let first = said.next();
         let source: Text = Box::new(Cursor::new(head.clone()).chain(rest));
         let tabular = name.extension().is_some_and(|extension| {
             extension.eq_ignore_ascii_case("csv") || extension.eq_ignore_ascii_case("tsv")
         });
-        let mut columns: Vec<_> = plan
-            .columns()
-            .filter(|&column| column != WHOLE_ROW)
-            .collect();
+        let mut columns: Vec<_> = plan.columns().filter(|&column| column != WHOLE_ROW).collect();
         let format = match first {
             None if (head.len() as u64) < HEAD_BYTES => Format::Empty,
             Some(line) if is_json_array(line) => {
@@ -69,9 +64,7 @@ impl<'a> Reader<'a> {
             Some(line) if line.starts_with('{') => Format::Json(Lines::new(source, transcoded)),
             _ if plan.has_url_template() => {
                 let header = Header::find(&head, &columns).map_err(|cause| {
-                    lines::as_text(first_lines(&head), transcoded)
-                        .err()
-                        .unwrap_or(cause)
+                    lines::as_text(first_lines(&head), transcoded).err().unwrap_or(cause)
                 })?;
                 Format::Table(Box::new(Table::open(source, header, &columns, transcoded)?))
             }
@@ -92,10 +85,7 @@ impl<'a> Reader<'a> {
                 }
             }
         };
-        Ok(Self {
-            format,
-            stored: Vec::new(),
-        })
+        Ok(Self { format, stored: Vec::new() })
     }
 
     /// The next job's line number and its stored form, which [`Row::parse`](super::Row::parse) reads.
@@ -124,11 +114,7 @@ impl<'a> Reader<'a> {
                     break Some(number);
                 }
             },
-            Format::List {
-                lines,
-                tabular,
-                started,
-            } => loop {
+            Format::List { lines, tabular, started } => loop {
                 let Some((number, line)) = lines.next()? else {
                     break None;
                 };
@@ -189,9 +175,7 @@ fn is_title(line: &str) -> bool {
 /// Appends the URL that is a list's line, without what a spreadsheet puts around its only cell.
 fn push_url(stored: &mut Vec<u8>, line: &str, tabular: bool) -> Result<(), Invalid> {
     let cell = line.trim_end_matches([',', ';', ' ']);
-    if let Some(quoted) = cell
-        .strip_prefix('"')
-        .and_then(|rest| rest.strip_suffix('"'))
+    if let Some(quoted) = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'))
         && !quoted.replace("\"\"", "").contains('"')
     {
         stored.extend_from_slice(lines::trim(quoted).replace("\"\"", "\"").as_bytes());
@@ -203,11 +187,7 @@ fn push_url(stored: &mut Vec<u8>, line: &str, tabular: bool) -> Result<(), Inval
             "several cells, but no header line; add one with a `url` column, or give --url with a template"
         );
     }
-    if url.contains(' ')
-        && url
-            .split(' ')
-            .skip(1)
-            .any(|word| is_url(word) || word.starts_with('#'))
+    if url.contains(' ') && url.split(' ').skip(1).any(|word| is_url(word) || word.starts_with('#'))
     {
         refuse!("something follows the URL; put one URL on each line, and nothing else");
     }

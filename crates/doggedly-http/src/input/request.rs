@@ -49,9 +49,7 @@ impl Request {
     pub fn origin(&self) -> Cow<'_, str> {
         let url = self.written_url();
         let host_start = url.find("://").map_or(0, |scheme| scheme + 3);
-        let end = url[host_start..]
-            .find(['/', '?', '#'])
-            .map_or(url.len(), |end| host_start + end);
+        let end = url[host_start..].find(['/', '?', '#']).map_or(url.len(), |end| host_start + end);
         match url[host_start..end].rsplit_once('@') {
             Some((_, host)) => format!("{}{host}", &url[..host_start]).into(),
             None => url[..end].into(),
@@ -77,17 +75,10 @@ impl Request {
         // A URL's password becomes a header, and may be mended without making a new job.
         let url = match &self.written_url {
             Some(written) => ["", written],
-            None => [
-                &self.url[..Position::BeforePassword],
-                &self.url[Position::AfterPassword..],
-            ],
+            None => [&self.url[..Position::BeforePassword], &self.url[Position::AfterPassword..]],
         };
-        let parts = [
-            self.method.as_str().as_bytes(),
-            url[0].as_bytes(),
-            url[1].as_bytes(),
-            written_body,
-        ];
+        let parts =
+            [self.method.as_str().as_bytes(), url[0].as_bytes(), url[1].as_bytes(), written_body];
         let digest = parts.into_iter().fold(0, |digest: u128, part| {
             xxh3_128_with_seed(part, digest as u64) ^ digest.rotate_left(1)
         });

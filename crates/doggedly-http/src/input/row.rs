@@ -39,15 +39,13 @@ pub(super) enum Cell<'a> {
 impl<'a> Row<'a> {
     /// Reads the stored form that a [`Reader`](super::Reader) gave.
     pub fn parse(stored: &'a [u8]) -> Result<Self, Invalid> {
-        let (source, text) = match str::from_utf8(stored)
-            .ok()
-            .and_then(|all| all.split_at_checked(1))
-        {
-            Some(("u", text)) => (Source::List, text),
-            Some(("j", text)) => (Source::Json, text),
-            Some(("t", text)) => (Source::Table, text),
-            _ => refuse!("this job was not stored by `doggedly batch`"),
-        };
+        let (source, text) =
+            match str::from_utf8(stored).ok().and_then(|all| all.split_at_checked(1)) {
+                Some(("u", text)) => (Source::List, text),
+                Some(("j", text)) => (Source::Json, text),
+                Some(("t", text)) => (Source::Table, text),
+                _ => refuse!("this job was not stored by `doggedly batch`"),
+            };
         let cells = match source {
             Source::List => Vec::new(),
             Source::Json | Source::Table => match serde_json::from_str::<Cells>(text) {
@@ -61,11 +59,7 @@ impl<'a> Row<'a> {
                 ),
             },
         };
-        Ok(Self {
-            source,
-            text,
-            cells,
-        })
+        Ok(Self { source, text, cells })
     }
 
     /// The row as a JSON object on one line, unless it was a bare URL.
@@ -132,9 +126,7 @@ impl<'a> Cell<'a> {
 /// Whether two column names differ only in letter case, spaces and punctuation.
 pub(super) fn same_name(left: &str, right: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars()
-            .filter(|c| c.is_alphanumeric())
-            .flat_map(char::to_lowercase)
+        name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
     }
     letters(left).eq(letters(right))
 }
@@ -145,10 +137,7 @@ pub(super) fn position<'n>(
     column: &str,
 ) -> Result<Option<usize>, Invalid> {
     for matches in [|left: &str, right: &str| left == right, same_name] {
-        let mut found = names
-            .clone()
-            .enumerate()
-            .filter(|(_, name)| matches(name, column));
+        let mut found = names.clone().enumerate().filter(|(_, name)| matches(name, column));
         match (found.next(), found.next()) {
             (Some((index, _)), None) => return Ok(Some(index)),
             (Some(_), Some(_)) => refuse!("two columns are called `{column}`; rename one"),
@@ -165,11 +154,7 @@ pub(super) fn no_such_column<'n>(column: &str, names: impl Iterator<Item = &'n s
     let names: Vec<_> = names.filter(is_name).take(20).collect();
     Invalid(format!(
         "there is no column `{column}`, only: {}; use one of those, or add a header line that names it",
-        if names.is_empty() {
-            "unnamed ones".into()
-        } else {
-            names.join(", ")
-        }
+        if names.is_empty() { "unnamed ones".into() } else { names.join(", ") }
     ))
 }
 

@@ -55,25 +55,13 @@ impl Header {
             let missing = columns.iter().filter(|column| !header.has(column)).count();
             // With no column to go by, a wider row further down is only a row with commas in it.
             let lost = missing == columns.len();
-            let width = if lost {
-                header.width().min(2)
-            } else {
-                header.width()
-            };
-            (
-                missing,
-                Reverse(width),
-                header.rows_above,
-                Reverse(header.width()),
-            )
+            let width = if lost { header.width().min(2) } else { header.width() };
+            (missing, Reverse(width), header.rows_above, Reverse(header.width()))
         }) else {
             refuse!("there is no header line");
         };
         match columns.iter().find(|column| !best.has(column)) {
-            Some(column) => Err(row::no_such_column(
-                column,
-                best.names.iter().map(String::as_str),
-            )),
+            Some(column) => Err(row::no_such_column(column, best.names.iter().map(String::as_str))),
             None => Ok(best),
         }
     }
@@ -119,11 +107,7 @@ impl<R: Read> Table<R> {
             record: ByteRecord::new(),
             transcoded,
             carriage_returns: header.carriage_returns,
-            keys: header
-                .names
-                .iter()
-                .map(|name| json::quoted(name) + ":")
-                .collect(),
+            keys: header.names.iter().map(|name| json::quoted(name) + ":").collect(),
             names: header.names,
             fewest_cells,
             line: 0,
@@ -140,13 +124,8 @@ impl<R: Read> Table<R> {
     /// Reads the next record, and says whether there was one.
     fn advance(&mut self) -> Result<bool, InputError> {
         // Beyond the longest row, the library needs room to fill its buffer.
-        self.reader
-            .get_mut()
-            .set_limit(MAX_LINE_BYTES as u64 + (64 << 10));
-        let more = self
-            .reader
-            .read_byte_record(&mut self.record)
-            .map_err(io::Error::from)?;
+        self.reader.get_mut().set_limit(MAX_LINE_BYTES as u64 + (64 << 10));
+        let more = self.reader.read_byte_record(&mut self.record).map_err(io::Error::from)?;
         let cells = self.record.as_slice();
         if !more || cells == b"\0" {
             return Ok(false);
@@ -173,12 +152,7 @@ impl<R: Read> Table<R> {
         let inside = memchr::memchr_iter(b'\n', self.record.as_slice()).count() as u64;
         let past_end =
             u64::from(!self.carriage_returns && !self.record.as_slice().ends_with(END_ROW));
-        (self
-            .reader
-            .position()
-            .line()
-            .saturating_sub(inside + past_end))
-        .max(self.line + 1)
+        (self.reader.position().line().saturating_sub(inside + past_end)).max(self.line + 1)
     }
 
     /// Appends the next row to `stored` as a JSON object, and returns its line.
@@ -193,10 +167,8 @@ impl<R: Read> Table<R> {
 
     /// Appends the record, unless it is empty or the header again, as in files joined together.
     fn write(&self, stored: &mut Vec<u8>) -> Result<bool, Invalid> {
-        let cells = self
-            .record
-            .iter()
-            .map(|cell| lines::as_text(cell, self.transcoded).map(lines::trim));
+        let cells =
+            self.record.iter().map(|cell| lines::as_text(cell, self.transcoded).map(lines::trim));
         let cells = cells.collect::<Result<Vec<_>, _>>()?;
         let Some(last_filled) = cells.iter().rposition(|cell| !cell.is_empty()) else {
             return Ok(false);

@@ -37,10 +37,7 @@ impl Body {
     ) -> Result<Self, Invalid> {
         let mut template = Template::verbatim(text, variables)?;
         if let [Piece::Column { .. }] = template.pieces[..] {
-            return Ok(Self {
-                template,
-                content_type: content_type::TEXT,
-            });
+            return Ok(Self { template, content_type: content_type::TEXT });
         }
         let content_type = language(&template.sample(), declared);
         let mut strings = Strings::default();
@@ -72,10 +69,7 @@ impl Body {
                 );
             }
         }
-        Ok(Self {
-            template,
-            content_type,
-        })
+        Ok(Self { template, content_type })
     }
 
     pub fn content_type(&self, row: &Row) -> Result<&'static str, Invalid> {
@@ -89,10 +83,7 @@ impl Body {
 fn language(sample: &str, declared: Option<&str>) -> &'static str {
     let sample = sample.trim_start();
     let is_key = |key: &str| {
-        !key.is_empty()
-            && key
-                .chars()
-                .all(|c| c.is_alphanumeric() || "_-.[]%".contains(c))
+        !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-.[]%".contains(c))
     };
     match declared.map(str::to_ascii_lowercase) {
         Some(declared) if declared.contains("json") => content_type::JSON,

@@ -35,10 +35,9 @@ impl Template {
         let mut pieces = Vec::new();
         variables
             .walk(text, |piece, variable| match variable {
-                Some(name) => pieces.push(Piece::Variable {
-                    name: name.to_owned(),
-                    value: piece.to_owned(),
-                }),
+                Some(name) => {
+                    pieces.push(Piece::Variable { name: name.to_owned(), value: piece.to_owned() })
+                }
                 None => split_columns(piece, &mut pieces),
             })
             .map_err(Invalid::new)?;
@@ -53,9 +52,7 @@ impl Template {
     }
 
     pub fn has_variables(&self) -> bool {
-        self.pieces
-            .iter()
-            .any(|piece| matches!(piece, Piece::Variable { .. }))
+        self.pieces.iter().any(|piece| matches!(piece, Piece::Variable { .. }))
     }
 
     /// The text, if it is the same for every row.
@@ -98,18 +95,13 @@ fn split_columns(text: &str, pieces: &mut Vec<Piece>) {
     let mut literal_start = 0;
     for (open, _) in text.match_indices('{') {
         let rest = &text[open + 1..];
-        let length = rest
-            .find(|c: char| !c.is_alphanumeric() && c != '_')
-            .unwrap_or(rest.len());
+        let length = rest.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(rest.len());
         let (name, after) = rest.split_at(length);
         if after.starts_with('}') && name.starts_with(|c: char| !c.is_ascii_digit()) {
             if open > literal_start {
                 pieces.push(Piece::Literal(text[literal_start..open].to_owned()));
             }
-            pieces.push(Piece::Column {
-                name: name.to_owned(),
-                place: Place::Verbatim,
-            });
+            pieces.push(Piece::Column { name: name.to_owned(), place: Place::Verbatim });
             literal_start = open + length + 2;
         }
     }

@@ -6,11 +6,8 @@ use crate::input::row::Cell;
 use crate::input::{Invalid, json, refuse};
 
 /// Everything but RFC 3986's unreserved characters.
-pub(super) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'_')
-    .remove(b'~');
+pub(super) const RESERVED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -80,8 +77,6 @@ fn scalar(text: &str) -> Option<&str> {
     if text.is_empty() {
         return Some("null");
     }
-    let word = ["true", "false", "null"]
-        .into_iter()
-        .find(|word| word.eq_ignore_ascii_case(text));
+    let word = ["true", "false", "null"].into_iter().find(|word| word.eq_ignore_ascii_case(text));
     word.or_else(|| text.parse::<serde_json::Number>().is_ok().then_some(text))
 }

@@ -17,10 +17,7 @@ impl Template {
         let starts_with_column = matches!(template.pieces.first(), Some(Piece::Column { .. }));
         let mut before = String::new();
         for index in 0..template.pieces.len() {
-            let rest: String = template.pieces[index + 1..]
-                .iter()
-                .map(Piece::sample)
-                .collect();
+            let rest: String = template.pieces[index + 1..].iter().map(Piece::sample).collect();
             let here = place(&before, &rest);
             let piece = &mut template.pieces[index];
             match piece {
@@ -36,9 +33,7 @@ impl Template {
             }
             before.push_str(piece.sample());
         }
-        let scheme = before
-            .split_once("://")
-            .map(|(scheme, _)| scheme.to_ascii_lowercase());
+        let scheme = before.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
         if !starts_with_column && !matches!(scheme.as_deref(), Some("http" | "https")) {
             refuse!(
                 "it must start with http:// or https://, as in 'https://api.example.com/users/{{id}}'"
@@ -56,11 +51,7 @@ fn place(before: &str, after: &str) -> Place {
         Place::Component
     } else if after_scheme.contains('/') {
         Place::Path
-    } else if after
-        .split(['/', '?', '#'])
-        .next()
-        .is_some_and(|host| host.contains('@'))
-    {
+    } else if after.split(['/', '?', '#']).next().is_some_and(|host| host.contains('@')) {
         Place::Component
     } else {
         Place::Host
@@ -69,10 +60,7 @@ fn place(before: &str, after: &str) -> Place {
 
 /// `{user id}` would be sent as it is, to every row's surprise.
 fn refuse_near_miss(literal: &str) -> Result<(), Invalid> {
-    let mut names = literal
-        .split('{')
-        .skip(1)
-        .filter_map(|rest| Some(rest.split_once('}')?.0));
+    let mut names = literal.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
     let in_name = |c: char| c.is_alphanumeric() || " -._".contains(c);
     if let Some(name) = names.find(|name| name.chars().all(in_name)) {
         refuse!(

@@ -1,0 +1,40 @@
+//! Flags of the commands that speak HTTP.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use doggedly_http::client::{Tls, Variables, headers};
+use http::HeaderMap;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct HeaderArgs {
+    /// Send this header; ${VARIABLE} is read from the environment and kept secret
+    #[arg(short = 'H', long = "header", value_name = "'NAME: VALUE'")]
+    pub headers: Vec<String>,
+}
+
+impl HeaderArgs {
+    /// The headers, with their variables expanded.
+    pub fn expand(&self, variables: &mut Variables) -> anyhow::Result<HeaderMap> {
+        let mut expand = |line| -> anyhow::Result<_> {
+            let (name, value) = headers::split(line)?;
+            let value = headers::value(&name, &variables.expand(value)?)?;
+            Ok((name, value))
+        };
+        self.headers.iter().map(|line| expand(line).context("-H")).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct TlsArgs {
+    /// Trust the certificates in this PEM file besides the system's
+    #[arg(long, value_name = "FILE")]
+    cacert: Option<PathBuf>,
+}
+
+impl TlsArgs {
+    /// Whom to trust.
+    pub fn tls(&self) -> anyhow::Result<Tls> {
+        Ok(self.cacert.as_deref().map(Tls::with_cacert).transpose()?.unwrap_or_default())
+    }
+}

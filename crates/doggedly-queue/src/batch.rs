@@ -1,0 +1,88 @@
+//! A named set of jobs that comes from one input.
+
+use std::io;
+
+use crate::counts::Counts;
+use crate::error::Result;
+use crate::job::{FailedJob, Filter, Retried};
+use crate::load::{Load, Loader};
+use crate::location::Location;
+use crate::store::{Order, Purpose, SharedStore};
+
+/// A named set of durable jobs with their results and their failure queue.
+///
+/// Every method blocks, except [`work`](Self::work). Clones share one connection, so a visitor
+/// must not call back into its batch.
+#[derive(Clone)]
+pub struct Batch {
+    pub(crate) store: SharedStore,
+}
+
+impl Batch {
+    /// Opens a batch to load and work it, creating the file or the schema if need be.
+    ///
+    /// A file is locked against other runs until the last clone is dropped.
+    pub fn open(location: &Location, name: &str) -> Result<Self> {
+        SharedStore::open(location, Purpose::Batch(name)).map(|store| Self { store })
+    }
+
+    /// Opens a batch or a queue that exists, also while it is being worked. Without a name there
+    /// must be exactly one.
+    pub fn inspect(location: &Location, name: Option<&str>) -> Result<Self> {
+        SharedStore::open(location, Purpose::Inspect(name)).map(|store| Self { store })
+    }
+
+    /// The [`Load::meta`] of the last load, if there was one.
+    pub fn meta(&self) -> Result<Option<String>> {
+        Ok(self.store.lock().header()?.map(|header| header.meta))
+    }
+
+    /// Random bytes drawn by the first load, and again by a fresh one. With a job's id they make
+    /// an idempotency key that no other batch shares.
+    pub fn salt(&self) -> Result<[u8; 16]> {
+        let header = self.store.lock().header()?;
+        Ok(header.ok_or_else(|| io::Error::other("a batch has no salt until it is loaded"))?.salt)
+    }
+
+    /// Starts to replace the batch's input. Other methods wait until the loader is gone.
+    ///
+    /// Jobs are matched with earlier loads by id and keep their state, wherever they now stand.
+    pub fn load(&self, load: Load) -> Loader {
+        Loader::start(self.store.clone(), load)
+    }
+
+    /// How the batch stands.
+    pub fn counts(&self) -> Result<Counts> {
+        Ok(Counts::from(&self.store.lock().tally()?))
+    }
+
+    /// Visits the id and the result of each job that is done.
+    pub fn results(
+        &self,
+        order: Order,
+        mut visit: impl FnMut(&str, &[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        self.store.lock().results(order, &mut visit)
+    }
+
+    /// Visits the failure queue, in the order in which its jobs were first added.
+    pub fn failures(
+        &self,
+        filter: &Filter,
+        mut visit: impl FnMut(FailedJob) -> io::Result<()>,
+    ) -> Result<()> {
+        self.store.lock().failures(filter, &mut visit)
+    }
+
+    /// Makes failed jobs pending, with fresh attempts. Those that stopped as `unsafe` must be
+    /// named by id or by that reason.
+    pub fn retry(&self, filter: &Filter) -> Result<Retried> {
+        self.store.lock().retry(filter)
+    }
+
+    /// Takes jobs out of the failure queue for good, and says how many. Their ids stay known, so
+    /// the same input does not send them again.
+    pub fn drop_failed(&self, filter: &Filter) -> Result<u64> {
+        self.store.lock().drop_failed(filter)
+    }
+}

@@ -1,0 +1,98 @@
+//! The figures of a summary.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+
+use doggedly_core::Kind;
+use serde::{Deserialize, Serialize};
+
+/// How a batch or a queue stands, over all its runs and workers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Counts {
+    /// `done + failed + dropped + pending`.
+    pub jobs: u64,
+    /// Jobs that succeeded.
+    pub done: u64,
+    /// Those of them that needed one try.
+    pub first_try: u64,
+    /// Those that needed more.
+    pub recovered: u64,
+    /// Jobs in the failure queue.
+    pub failed: u64,
+    /// Jobs that the user dropped from it.
+    pub dropped: u64,
+    /// Jobs that are untried, waiting or in flight.
+    pub pending: u64,
+    /// Tries that were sent, or may have been.
+    pub requests: u64,
+    /// Failed tries, by the name of their kind.
+    pub kinds: BTreeMap<String, u64>,
+    /// The length of all results together.
+    #[serde(skip)]
+    pub result_bytes: u64,
+}
+
+/// [`Counts`] as stored, or a change to them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub pending: i64,
+    pub first_try: i64,
+    pub recovered: i64,
+    pub failed: i64,
+    pub dropped: i64,
+    pub requests: i64,
+    pub result_bytes: i64,
+    pub kinds: BTreeMap<String, i64>,
+}
+
+impl Tally {
+    pub fn count_failed_try(&mut self, kind: Kind) {
+        *self.kinds.entry(kind.as_str().into()).or_default() += 1;
+    }
+
+    pub fn added(jobs: u64) -> Self {
+        Self { pending: jobs as i64, ..Self::default() }
+    }
+
+    pub fn retried(jobs: u64) -> Self {
+        Self { failed: -(jobs as i64), ..Self::added(jobs) }
+    }
+
+    pub fn dropped(jobs: u64) -> Self {
+        Self { failed: -(jobs as i64), dropped: jobs as i64, ..Self::default() }
+    }
+}
+
+impl AddAssign<&Self> for Tally {
+    fn add_assign(&mut self, change: &Self) {
+        self.pending += change.pending;
+        self.first_try += change.first_try;
+        self.recovered += change.recovered;
+        self.failed += change.failed;
+        self.dropped += change.dropped;
+        self.requests += change.requests;
+        self.result_bytes += change.result_bytes;
+        for (kind, tries) in &change.kinds {
+            *self.kinds.entry(kind.clone()).or_default() += tries;
+        }
+    }
+}
+
+impl From<&Tally> for Counts {
+    fn from(tally: &Tally) -> Self {
+        let count = |n: i64| n.max(0) as u64;
+        let done = tally.first_try + tally.recovered;
+        Self {
+            jobs: count(done + tally.failed + tally.dropped + tally.pending),
+            done: count(done),
+            first_try: count(tally.first_try),
+            recovered: count(tally.recovered),
+            failed: count(tally.failed),
+            dropped: count(tally.dropped),
+            pending: count(tally.pending),
+            requests: count(tally.requests),
+            kinds: tally.kinds.iter().map(|(kind, &n)| (kind.clone(), count(n))).collect(),
+            result_bytes: count(tally.result_bytes),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! What can go wrong with stored jobs.
+
+use std::io;
+
+/// Why a batch or a queue could not be opened, read or written.
+///
+/// No message holds a password.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message explains its fields")]
+pub enum StoreError {
+    /// Another process is working on the same file.
+    #[error(
+        "{place} is in use by another run; wait for it to end, or use a postgres:// URL to run several workers"
+    )]
+    InUse { place: String },
+    /// The file or schema belongs to something else.
+    #[error("{place} does not hold doggedly's state, and was left untouched; name another place")]
+    Foreign { place: String },
+    /// The state was written by a later version.
+    #[error(
+        "{place} was written by a newer doggedly (format {found}, this one reads {supported}); upgrade doggedly"
+    )]
+    Newer { place: String, found: i64, supported: i64 },
+    /// There is no state to inspect.
+    #[error("there is no state at {place}; check its name")]
+    Missing { place: String },
+    /// No batch has that name, or there are several and none was named.
+    #[error("{place} {}", no_batch(.name.as_deref(), .names))]
+    NoBatch { place: String, name: Option<String>, names: Vec<String> },
+    /// A batch was opened as a queue, or the reverse.
+    #[error("{name:?} in {place} is a {found}; choose another name")]
+    WrongSort { place: String, name: String, found: &'static str },
+    /// Two rows of one input have the same id.
+    #[error("line {line}: the id {id:?} is already used on line {first}; give each job its own id")]
+    Duplicate { id: String, first: u64, line: u64 },
+    /// A known id came back with another request.
+    #[error(
+        "line {line}: the id {id:?} belonged to another request in an earlier run; give this one a new id, or start again with --fresh"
+    )]
+    Conflict { id: String, line: u64 },
+    /// Other workers are running a different input under the same name.
+    #[error(
+        "other workers are running {name:?} in {place}; give every worker the same input, without --fresh, or stop them first"
+    )]
+    Running { place: String, name: String },
+    /// A filter named a job that is not in the failure queue.
+    #[error("no job with the id {id:?} is in the failure queue; list it to see the ids")]
+    NotFailed { id: String },
+    /// A job cannot be stored as given.
+    #[error("{0}")]
+    BadJob(String),
+    /// The disk or the database refused.
+    #[error("{place}: {cause}")]
+    Storage { place: String, cause: String },
+    /// The caller's own output failed.
+    #[error(transparent)]
+    Output(#[from] io::Error),
+}
+
+fn no_batch(wanted: Option<&str>, names: &[String]) -> String {
+    let names = names.join(", ");
+    match wanted {
+        _ if names.is_empty() => "holds no jobs yet; run a batch first".into(),
+        Some(wanted) => format!("has nothing named {wanted:?}; it holds {names}"),
+        None => format!("holds several batches; choose one with --name: {names}"),
+    }
+}
+
+pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;

@@ -1,0 +1,91 @@
+//! Jobs as callers see them.
+
+use bytes::Bytes;
+use doggedly_core::{Kind, Reason};
+use serde::{Deserialize, Serialize};
+
+/// A job on its way to a handler. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub(crate) id: Bytes,
+    pub(crate) payload: Bytes,
+    pub(crate) resume: Option<Bytes>,
+}
+
+impl Job {
+    /// The same on every try, in every process.
+    pub fn id(&self) -> &str {
+        // Ids are stored from `str`; only a damaged file holds anything else.
+        str::from_utf8(&self.id).unwrap_or_default()
+    }
+
+    /// The bytes that the job was added with.
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
+    /// Where an earlier try left off, such as a redirect's target.
+    pub fn resume(&self) -> Option<&Bytes> {
+        self.resume.as_ref()
+    }
+}
+
+/// What the failure queue says about a failed try. It is stored as given, so redact it first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Details {
+    /// The HTTP status, if there was an answer.
+    pub status: Option<u16>,
+    /// The URL that failed; empty for other work.
+    pub url: String,
+    /// The start of the answer, or the error's message.
+    pub excerpt: String,
+}
+
+/// An entry of the failure queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FailedJob {
+    /// The job's id.
+    pub id: String,
+    /// How its last try failed.
+    pub kind: Kind,
+    /// Why there was no further try.
+    pub reason: Reason,
+    /// The tries it had.
+    pub attempts: u32,
+    /// What the handler said about the last one.
+    pub details: Details,
+    /// The bytes that the job was added with.
+    pub payload: Bytes,
+}
+
+/// Selects entries of the failure queue: those that match every list that is not empty.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// Jobs with one of these ids. Each must be in the failure queue.
+    pub ids: Vec<String>,
+    /// Jobs whose last try failed in one of these ways.
+    pub kinds: Vec<Kind>,
+    /// Jobs that stopped for one of these reasons.
+    pub reasons: Vec<Reason>,
+}
+
+impl Filter {
+    /// The jobs that a new run tries again unasked, since the fix lies outside the job.
+    pub(crate) fn refused_accounts() -> Self {
+        Self { kinds: vec![Kind::Auth, Kind::ProxyAuth, Kind::Quota], ..Self::default() }
+    }
+
+    /// Whether the user asked, by id or by reason, for jobs that may already have taken effect.
+    pub(crate) fn names_unsafe(&self) -> bool {
+        !self.ids.is_empty() || self.reasons.contains(&Reason::Unsafe)
+    }
+}
+
+/// What became of a request to retry failed jobs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retried {
+    /// Jobs that are pending again, with fresh attempts.
+    pub retried: u64,
+    /// Jobs that matched but stay failed, as they may have taken effect and were not named.
+    pub unsafe_left: u64,
+}

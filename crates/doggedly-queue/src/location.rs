@@ -1,0 +1,94 @@
+//! Where jobs are kept.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+/// Where jobs are kept. Printing it never shows a password.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Location {
+    /// A SQLite file, worked by one process at a time.
+    File(PathBuf),
+    /// A `postgres://` URL, worked by any number of processes.
+    Postgres(String),
+    /// A file that vanishes with the process and keeps no results.
+    Temporary,
+}
+
+impl Location {
+    /// Reads a `postgres://` or `postgresql://` URL, or else a file's name.
+    pub fn parse(text: &str) -> Self {
+        match text.split_once("://") {
+            Some((scheme, rest))
+                if ["postgres", "postgresql"].contains(&&*scheme.to_ascii_lowercase()) =>
+            {
+                Self::Postgres(format!("postgres://{rest}"))
+            }
+            _ => Self::File(text.into()),
+        }
+    }
+}
+
+impl FromStr for Location {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self::parse(text))
+    }
+}
+
+impl From<&str> for Location {
+    fn from(text: &str) -> Self {
+        Self::parse(text)
+    }
+}
+
+impl From<String> for Location {
+    fn from(text: String) -> Self {
+        Self::parse(&text)
+    }
+}
+
+impl From<&Path> for Location {
+    fn from(path: &Path) -> Self {
+        Self::File(path.into())
+    }
+}
+
+impl From<PathBuf> for Location {
+    fn from(path: PathBuf) -> Self {
+        Self::File(path)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            // A mistyped scheme makes a file's name of a URL, password and all.
+            Self::File(path) => f.write_str(&without_login(&path.to_string_lossy())),
+            Self::Postgres(url) => f.write_str(&without_login(url)),
+            Self::Temporary => f.write_str("the temporary state"),
+        }
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Location({self})")
+    }
+}
+
+/// Works on the text, since it is the URLs that do not parse which end up in messages.
+fn without_login(text: &str) -> String {
+    let Some((scheme, rest)) = text.split_once("://") else {
+        return text.into();
+    };
+    let (before_query, query) = rest.split_once('?').unwrap_or((rest, ""));
+    if query.contains('@') {
+        // The password holds a `?` or the query an `@`: either side may be the secret.
+        return format!("{scheme}://…");
+    }
+    let server = before_query.rsplit('@').next().unwrap_or_default();
+    format!("{scheme}://{server}")
+}

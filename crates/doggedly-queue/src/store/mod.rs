@@ -1,0 +1,323 @@
+//! The contract between the rest of this crate and a database.
+//!
+//! A store keeps one batch. Each of its jobs is in exactly one of five places: *fresh* (never
+//! tried), *waiting* (tried or delayed, with a due time), *done*, *failed* or *dropped*. A worker
+//! *claims* fresh and waiting jobs, which hides them from every other claim, and *commits* what
+//! happens to them. Before a try leaves, a commit lists it as *in flight* together with the state
+//! that the job is to have should the worker never be heard of again.
+//!
+//! Stores decide nothing, and do not look inside a job's saved state.
+
+mod sqlite;
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use doggedly_core::{Kind, Reason, Tick};
+
+use crate::counts::Tally;
+use crate::error::{Result, StoreError};
+use crate::job::{Details, FailedJob, Filter, Retried};
+use crate::load::{Input, Load, Loaded};
+use crate::location::Location;
+
+/// PostgreSQL cannot index much more than this.
+const MAX_ID_BYTES: usize = 1024;
+/// Well inside both databases' gigabyte a value.
+const MAX_PAYLOAD_BYTES: usize = 256 << 20;
+
+/// A job's number within its batch, from 1, in order of arrival. Never used twice.
+pub(crate) type JobNumber = i64;
+/// A lane's number within its batch, from 1.
+pub(crate) type LaneNumber = i64;
+/// The only lane of a queue.
+pub(crate) const QUEUE_LANE: LaneNumber = 1;
+
+pub(crate) type ResultVisitor<'a> = &'a mut dyn FnMut(&str, &[u8]) -> io::Result<()>;
+pub(crate) type FailureVisitor<'a> = &'a mut dyn FnMut(FailedJob) -> io::Result<()>;
+
+/// One batch in one database. Every method is a transaction.
+pub(crate) trait Store: Send {
+    /// `None` until the first load.
+    fn header(&mut self) -> Result<Option<Header>>;
+    fn tally(&mut self) -> Result<Tally>;
+
+    /// Makes `input` the batch's input.
+    fn load(&mut self, load: &Load, input: &mut Input) -> Result<Loaded>;
+    /// Adds to a queue the jobs whose ids are new, and says how many those were.
+    fn put(&mut self, jobs: &[Put]) -> Result<u64>;
+
+    fn results(&mut self, order: Order, visit: ResultVisitor<'_>) -> Result<()>;
+    fn failures(&mut self, filter: &Filter, visit: FailureVisitor<'_>) -> Result<()>;
+    fn retry(&mut self, filter: &Filter) -> Result<Retried>;
+    fn drop_failed(&mut self, filter: &Filter) -> Result<u64>;
+
+    /// Becomes a worker. The methods below need that.
+    fn join(&mut self) -> Result<()>;
+    /// Lanes that have pending jobs, in order of number.
+    fn lanes(&mut self, after: LaneNumber, count: usize) -> Result<Vec<Lane>>;
+    fn claim(&mut self, claims: &[Claim], now: Tick) -> Result<Vec<Claimed>>;
+    fn commit(&mut self, commit: &Commit) -> Result<()>;
+    /// Shows that the worker is alive, and reports what others have done.
+    fn news(&mut self) -> Result<News>;
+    /// Gives up every claim. Tries still in flight stay so, as after a crash.
+    fn leave(&mut self) -> Result<()>;
+}
+
+/// What a store is opened for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose<'a> {
+    /// To load and work the batch of this name.
+    Batch(&'a str),
+    /// To add to and work the queue of this name, which is created at once.
+    Queue(&'a str),
+    /// To look at what exists under this name, or at all there is.
+    Inspect(Option<&'a str>),
+}
+
+impl Purpose<'_> {
+    /// Picks from the names in a database, each with whether it is a queue's.
+    fn choose(self, place: &str, existing: Vec<(String, bool)>) -> Result<String> {
+        let wanted = match self {
+            Self::Batch(name) | Self::Queue(name) => Some(name),
+            Self::Inspect(name) => name,
+        };
+        let found = match wanted {
+            Some(wanted) => existing.iter().find(|(name, _)| name == wanted),
+            None => existing.first().filter(|_| existing.len() == 1),
+        };
+        let wrong_sort = |name: &str, found| StoreError::WrongSort {
+            place: place.into(),
+            name: name.into(),
+            found,
+        };
+        match (self, found) {
+            (Self::Batch(name), Some((_, true))) => Err(wrong_sort(name, "queue")),
+            (Self::Queue(name), Some((_, false))) => Err(wrong_sort(name, "batch")),
+            (Self::Batch(name) | Self::Queue(name), _) => Ok(name.into()),
+            (Self::Inspect(_), Some((name, _))) => Ok(name.clone()),
+            (Self::Inspect(name), None) => Err(StoreError::NoBatch {
+                place: place.into(),
+                name: name.map(Into::into),
+                names: existing.into_iter().map(|(name, _)| name).collect(),
+            }),
+        }
+    }
+}
+
+/// A store that the caller's threads and the worker's take turns with.
+#[derive(Clone)]
+pub(crate) struct SharedStore(Arc<Mutex<Box<dyn Store>>>);
+
+impl SharedStore {
+    pub fn open(location: &Location, purpose: Purpose<'_>) -> Result<Self> {
+        let store: Box<dyn Store> = match location {
+            Location::File(path) => Box::new(sqlite::Sqlite::open(Some(path), purpose)?),
+            Location::Temporary => Box::new(sqlite::Sqlite::open(None, purpose)?),
+            Location::Postgres(_) => {
+                return Err(StoreError::Missing { place: location.to_string() });
+            }
+        };
+        Ok(Self(Arc::new(Mutex::new(store))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Box<dyn Store>> {
+        // A visitor that panicked left nothing half done: its transaction was rolled back.
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Refuses what one of the stores could not keep, so that both take the same jobs.
+pub(crate) fn check_job(id: &str, payload: &[u8]) -> Result<(), String> {
+    if id.is_empty() || id.len() > MAX_ID_BYTES || id.contains('\0') {
+        Err(format!("an id needs 1 to {MAX_ID_BYTES} bytes, none of them NUL; choose another"))
+    } else if payload.len() > MAX_PAYLOAD_BYTES {
+        let limit = MAX_PAYLOAD_BYTES >> 20;
+        Err(format!("a job may hold {limit} MiB; keep the data elsewhere and refer to it"))
+    } else {
+        Ok(())
+    }
+}
+
+fn new_salt() -> [u8; 16] {
+    uuid::Uuid::new_v4().into_bytes()
+}
+
+/// A time as both databases keep it. The far future saturates, and is still in the future.
+fn stored_time(time: Tick) -> i64 {
+    i64::try_from(time.0).unwrap_or(i64::MAX)
+}
+
+fn read_time(stored: i64) -> Tick {
+    Tick(stored.max(0) as u64)
+}
+
+pub(crate) struct Header {
+    pub meta: String,
+    pub salt: [u8; 16],
+}
+
+/// The order in which results are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// As they were committed, and so as a worker's sink received them.
+    Finished {
+        /// How many to leave out at the start.
+        skip: u64,
+    },
+    /// As their jobs stand in the input.
+    Input,
+}
+
+/// A job for a queue.
+pub(crate) struct Put {
+    pub id: String,
+    pub payload: Vec<u8>,
+    pub due: Option<Tick>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Lane {
+    pub number: LaneNumber,
+    pub name: String,
+    pub memory: LaneMemory,
+}
+
+/// What a lane's guards have learned, for the next run and for other workers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct LaneMemory {
+    pub paused_until: Option<Tick>,
+    /// Tries a second, of all workers together.
+    pub rate: Option<f64>,
+    /// Why the lane halted. It is forgotten once no worker is left.
+    pub halt: Option<String>,
+}
+
+/// A request for jobs of one lane.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub lane: LaneNumber,
+    pub count: usize,
+    pub pick: Pick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pick {
+    /// Waiting jobs that are due, then fresh ones in order.
+    Next,
+    /// Fresh jobs, spread over the lane's input.
+    Sample,
+}
+
+/// A claim stops short once it holds this much, so that large jobs do not fill the memory.
+const CLAIM_BYTES: usize = 4 << 20;
+
+/// The answer to a [`Claim`].
+#[derive(Debug, Default)]
+pub(crate) struct Claimed {
+    pub jobs: Vec<ClaimedJob>,
+    /// Whether the lane has fresh jobs that nobody has claimed.
+    pub more_fresh: bool,
+    /// When the first of its unclaimed waiting jobs is due.
+    pub next_due: Option<Tick>,
+}
+
+#[derive(Debug)]
+pub(crate) struct ClaimedJob {
+    pub key: Key,
+    pub id: Bytes,
+    pub payload: Bytes,
+    /// Empty for a job that was never tried.
+    pub saved: Vec<u8>,
+}
+
+/// Finds a claimed job again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key {
+    pub lane: LaneNumber,
+    pub job: JobNumber,
+    /// True until a commit has made the job wait.
+    pub fresh: bool,
+}
+
+/// Everything that happened since the last commit. Changes apply in order, and before the starts.
+#[derive(Debug, Default)]
+pub(crate) struct Commit {
+    /// A change also ends its job's try in flight, if there is one.
+    pub changes: Vec<(Key, Change)>,
+    /// Tries about to leave, each with the state that its job has if no change follows.
+    pub starts: Vec<(JobNumber, Vec<u8>)>,
+    /// Whether the commit must outlast a power cut, because a start is not safe to repeat.
+    pub sync: bool,
+    pub lanes: Vec<(LaneNumber, LaneMemory)>,
+    pub tally: Tally,
+}
+
+#[derive(Debug)]
+pub(crate) enum Change {
+    /// With a result to keep, unless it is empty.
+    Done(Bytes),
+    /// The job waits, and stays claimed if it is `held`.
+    Wait {
+        due: Tick,
+        saved: Vec<u8>,
+        held: bool,
+    },
+    /// The job is due at once in the lane of this name, and no longer claimed.
+    Move {
+        lane: String,
+        saved: Vec<u8>,
+    },
+    Fail(Box<Failed>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Failed {
+    pub kind: Kind,
+    pub reason: Reason,
+    pub attempts: u32,
+    pub details: Details,
+    /// The state that the job starts from if it is retried.
+    pub saved: Vec<u8>,
+    /// Whether it then starts in the lane where it failed, not the one it was loaded into.
+    pub stays_in_lane: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct News {
+    /// Changes when anyone else may have made jobs claimable.
+    pub revision: i64,
+    pub tally: Tally,
+    /// Living workers, this one included.
+    pub workers: usize,
+    /// Lanes whose memory another worker has changed.
+    pub lanes: Vec<(LaneNumber, LaneMemory)>,
+}
+
+/// The middles of `count` equal stretches of the jobs `first..=last`.
+fn sample_points(
+    first: JobNumber,
+    last: JobNumber,
+    count: usize,
+) -> impl Iterator<Item = JobNumber> {
+    let count = count as i64;
+    (0..count).map(move |stretch| first + (last - first + 1) * (2 * stretch + 1) / (2 * count))
+}
+
+/// `filter` as SQL on a `failed` table, given the numbers of the jobs it names. Nothing in it is
+/// the user's text.
+fn failure_condition(filter: &Filter, jobs: &[JobNumber]) -> String {
+    fn one_of<T>(column: &str, values: &[T], literal: impl Fn(&T) -> String) -> String {
+        match values.iter().map(literal).collect::<Vec<_>>().join(", ") {
+            list if list.is_empty() => list,
+            list => format!(" AND {column} IN ({list})"),
+        }
+    }
+    format!(
+        "NOT set_aside{}{}{}",
+        one_of("job", jobs, ToString::to_string),
+        one_of("kind", &filter.kinds, |kind| format!("'{kind}'")),
+        one_of("reason", &filter.reasons, |reason| format!("'{reason}'")),
+    )
+}

@@ -1,0 +1,75 @@
+//! The failure queue.
+
+use doggedly_core::Reason;
+use rusqlite::OptionalExtension;
+
+use super::schema::CLAIMABLE;
+use super::{Outcome, Tables, damaged};
+use crate::counts::Tally;
+use crate::error::StoreError;
+use crate::job::{Details, FailedJob, Filter, Retried};
+use crate::store::{FailureVisitor, JobNumber, failure_condition};
+
+impl Tables<'_> {
+    /// The rows of the `failed` table that `filter` selects, as a condition.
+    fn matching(self, filter: &Filter) -> Outcome<String> {
+        let n = self.n;
+        let mut find = self.statement(&format!(
+            "SELECT job FROM jobs_{n} JOIN failed_{n} USING (job) WHERE id = ? AND NOT set_aside"
+        ))?;
+        let mut jobs: Vec<JobNumber> = Vec::new();
+        for id in &filter.ids {
+            let job = find.query_row([id], |row| row.get(0)).optional()?;
+            jobs.push(job.ok_or_else(|| StoreError::NotFailed { id: id.clone() })?);
+        }
+        Ok(failure_condition(filter, &jobs))
+    }
+
+    pub(super) fn failures(self, filter: &Filter, visit: FailureVisitor<'_>) -> Outcome<()> {
+        let (n, matching) = (self.n, self.matching(filter)?);
+        let mut select = self.db.prepare(&format!(
+            "SELECT id, kind, reason, attempts, status, url, excerpt, payload
+             FROM failed_{n} f CROSS JOIN jobs_{n} USING (job) WHERE {matching} ORDER BY f.job"
+        ))?;
+        let mut rows = select.query([])?;
+        while let Some(row) = rows.next()? {
+            visit(FailedJob {
+                id: row.get(0)?,
+                kind: row.get_ref(1)?.as_str()?.parse().map_err(damaged)?,
+                reason: row.get_ref(2)?.as_str()?.parse().map_err(damaged)?,
+                attempts: row.get(3)?,
+                details: Details { status: row.get(4)?, url: row.get(5)?, excerpt: row.get(6)? },
+                payload: row.get::<_, Vec<u8>>(7)?.into(),
+            })
+            .map_err(StoreError::Output)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn retry(self, filter: &Filter) -> Outcome<Retried> {
+        let (n, matching) = (self.n, self.matching(filter)?);
+        let allowed = match filter.names_unsafe() {
+            true => matching.clone(),
+            false => format!("{matching} AND reason <> '{}'", Reason::Unsafe),
+        };
+        let requeue = format!(
+            "INSERT INTO waiting_{n}
+             SELECT job, lane, 0, {CLAIMABLE}, saved FROM failed_{n} WHERE {allowed}"
+        );
+        let retried = self.db.execute(&requeue, [])? as u64;
+        if retried > 0 {
+            self.db.execute(&format!("DELETE FROM failed_{n} WHERE {allowed}"), [])?;
+            self.count(&Tally::retried(retried), true)?;
+        }
+        let left = format!("SELECT count(*) FROM failed_{n} WHERE {matching}");
+        let left: i64 = self.db.query_row(&left, [], |row| row.get(0))?;
+        Ok(Retried { retried, unsafe_left: left as u64 })
+    }
+
+    pub(super) fn drop_failed(self, filter: &Filter) -> Outcome<u64> {
+        let (n, matching) = (self.n, self.matching(filter)?);
+        let dropped = self.db.execute(&format!("DELETE FROM failed_{n} WHERE {matching}"), [])?;
+        self.count(&Tally::dropped(dropped as u64), false)?;
+        Ok(dropped as u64)
+    }
+}

@@ -1,0 +1,171 @@
+//! Opening a state file, and the lock that keeps a second run out of it.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+use super::{Fault, Outcome, schema, write};
+use crate::error::StoreError;
+
+/// A writer that finds the file busy looks again this often. SQLite's own handler backs off to
+/// 100 ms, and would seldom find the gaps between a running worker's commits.
+const BUSY_POLL: Duration = Duration::from_micros(250);
+/// With [`BUSY_POLL`], at least a minute.
+const BUSY_POLLS: i32 = 240_000;
+/// No database is shorter, though SQLite takes a one-byte file for an empty one.
+const SHORTEST_DATABASE: u64 = 512;
+
+const SETTINGS: &str = "PRAGMA cache_size = -8192; PRAGMA secure_delete = OFF;";
+
+/// SQLite keeps it in memory while it is small, and in an unlinked file beyond that.
+pub(super) fn open_temporary() -> Outcome<Connection> {
+    let db = Connection::open("")?;
+    db.execute_batch(SETTINGS)?;
+    db.execute_batch("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")?;
+    schema::create_file(&db)?;
+    Ok(db)
+}
+
+/// Opens the file and checks that it is ours or empty, writing nothing into it.
+pub(super) fn open(path: &Path, place: &str, may_create: bool) -> Outcome<(Connection, bool)> {
+    if path.to_string_lossy().contains("://") {
+        return Err(Fault::Other("state lives in a file or at a postgres:// URL".into()));
+    }
+    if may_create {
+        match owner_only().create_new(true).open(path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                return Err(Fault::Other(format!("cannot create it: {error}")));
+            }
+            _ => {}
+        }
+    }
+    let missing = || StoreError::Missing { place: place.into() }.into();
+    let foreign = || StoreError::Foreign { place: place.into() }.into();
+    let metadata = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(missing()),
+        other => other?,
+    };
+    if !metadata.is_file() || (1..SHORTEST_DATABASE).contains(&metadata.len()) {
+        return Err(foreign());
+    }
+    let db = connect(path)?;
+    let identity = db.query_row(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+         FROM pragma_application_id, pragma_user_version",
+        [],
+        |row| Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?, row.get::<_, i64>(2)?)),
+    );
+    match identity {
+        Ok((schema::APPLICATION_ID, schema::VERSION, _)) => Ok((db, false)),
+        Ok((schema::APPLICATION_ID, found, _)) if found > schema::VERSION => {
+            Err(StoreError::Newer { place: place.into(), found, supported: schema::VERSION }.into())
+        }
+        Ok((0, 0, 0)) if may_create => Ok((db, true)),
+        Ok((0, 0, 0)) => Err(missing()),
+        Ok(_) => Err(foreign()),
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::NotADatabase) => Err(foreign()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(super) fn connect(path: &Path) -> Outcome<Connection> {
+    // An absolute path is never taken for `:memory:` or a `file:` URI.
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let mut db = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
+    db.busy_handler(Some(|polls| {
+        thread::sleep(BUSY_POLL);
+        polls < BUSY_POLLS
+    }))?;
+    db.set_prepared_statement_cache_capacity(64);
+    Ok(db)
+}
+
+/// Makes an empty file a state file. Several processes may do so at once.
+pub(super) fn initialise(db: &Connection, path: &Path) -> Outcome<()> {
+    // The file may have come from `mktemp` or `touch`. SQLite gives its mode to the -wal file.
+    #[cfg(unix)]
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+    db.execute_batch("PRAGMA synchronous = OFF")?;
+    // Changing the journal's mode does not wait for a lock as other statements do.
+    let mut polls = 0;
+    while let Err(error) = db.execute_batch("PRAGMA journal_mode = WAL") {
+        polls += 1;
+        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || polls > BUSY_POLLS {
+            return Err(error.into());
+        }
+        thread::sleep(BUSY_POLL);
+    }
+    write(db, || {
+        if db.query_row("PRAGMA user_version", [], |row| row.get::<_, i64>(0))? == 0 {
+            schema::create_file(db)?;
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn configure(db: &Connection) -> Outcome<()> {
+    db.execute_batch(SETTINGS)?;
+    Ok(db.execute_batch(
+        "PRAGMA synchronous = NORMAL;
+         PRAGMA fullfsync = ON;
+         PRAGMA wal_autocheckpoint = 8192;
+         PRAGMA journal_size_limit = 67108864;",
+    )?)
+}
+
+fn owner_only() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true);
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options
+}
+
+/// Held by the one run that works on a file. The system releases it when the process dies.
+///
+/// It is a file of its own, since closing any handle to a database drops SQLite's locks on it.
+pub(super) struct RunLock {
+    file: File,
+    path: PathBuf,
+}
+
+impl RunLock {
+    pub fn take(database: &Path, suffix: &str, place: &str) -> Outcome<Self> {
+        let mut path = fs::canonicalize(database)?.into_os_string();
+        path.push(suffix);
+        loop {
+            let file = owner_only().create(true).truncate(false).open(&path)?;
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) => {
+                    return Err(StoreError::InUse { place: place.into() }.into());
+                }
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                // The last holder may have removed the file since we opened it.
+                Ok(()) if is_at(&file, path.as_ref())? => {
+                    return Ok(Self { file, path: path.into() });
+                }
+                Ok(()) => {}
+            }
+        }
+    }
+}
+
+fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+    match same_file::Handle::from_path(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        named => Ok(named? == same_file::Handle::from_file(file.try_clone()?)?),
+    }
+}
+
+impl Drop for RunLock {
+    fn drop(&mut self) {
+        // A lock file that stays behind does no harm.
+        let _ = fs::remove_file(&self.path);
+        // Closing is not enough while a forked child has a copy of the handle.
+        let _ = self.file.unlock();
+    }
+}

@@ -1,0 +1,277 @@
+//! Taking in a batch's input.
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use rustc_hash::FxHashMap;
+
+use super::schema::{self, CLAIMABLE, SET_ASIDE};
+use super::{Outcome, Tables, insert_rows};
+use crate::counts::Tally;
+use crate::error::StoreError;
+use crate::load::{Input, Load, Loaded, NewJob, repeated};
+use crate::store::{JobNumber, LaneNumber};
+
+/// How many lanes' numbers are kept at hand.
+const REMEMBERED_LANES: usize = 16_384;
+
+/// Returns the batch's number too. The caller makes it a transaction.
+pub(super) fn run(
+    db: &Connection,
+    name: &str,
+    load: &Load,
+    input: &mut Input,
+) -> Outcome<(i64, Loaded)> {
+    let (tables, loaded) = match Tables::find(db, name)? {
+        Some(tables) if !load.fresh => (tables, Loading::new(tables)?.merge(input)?),
+        old => {
+            if let Some(old) = old {
+                schema::drop_batch(db, old.n)?;
+            }
+            let tables = Tables::create(db, name, false, old.map(|old| old.n))?;
+            (tables, Loading::new(tables)?.fill(input)?)
+        }
+    };
+    db.execute(
+        "UPDATE batches SET meta = ?, digests = ?, loads = loads + 1, last_job = last_job + ?
+         WHERE number = ?",
+        params![load.meta, input.digests(), loaded.added as i64, tables.n],
+    )?;
+    Ok((tables.n, loaded))
+}
+
+struct Loading<'a> {
+    tables: Tables<'a>,
+    /// This load's number, from 1.
+    load: i64,
+    last_job: JobNumber,
+    lanes: FxHashMap<Box<str>, LaneNumber>,
+}
+
+/// What is stored under an id.
+struct Known {
+    job: JobNumber,
+    fingerprint: u64,
+    line: u64,
+    was_absent: bool,
+    /// An earlier row of this input has the id.
+    taken: bool,
+}
+
+impl<'a> Loading<'a> {
+    fn new(tables: Tables<'a>) -> Outcome<Self> {
+        let sql = "SELECT loads + 1, last_job FROM batches WHERE number = ?";
+        let (load, last_job) =
+            tables.db.query_row(sql, [tables.n], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        Ok(Self { tables, load, last_job, lanes: FxHashMap::default() })
+    }
+
+    fn lane(&mut self, name: &str) -> Outcome<LaneNumber> {
+        if let Some(&lane) = self.lanes.get(name) {
+            return Ok(lane);
+        }
+        if self.lanes.len() == REMEMBERED_LANES {
+            self.lanes.clear();
+        }
+        let lane = self.tables.lane_number(name)?;
+        self.lanes.insert(name.into(), lane);
+        Ok(lane)
+    }
+
+    /// Appends jobs, each with its position.
+    fn insert<'j>(&mut self, jobs: impl Iterator<Item = (u64, NewJob<'j>)>) -> Outcome<()> {
+        let Tables { db, n } = self.tables;
+        let mut rows = Vec::with_capacity(jobs.size_hint().0);
+        for (position, job) in jobs {
+            self.last_job += 1;
+            rows.push((self.last_job, self.lane(job.lane)?, position as i64, job));
+        }
+        // The rows' own numbering equals `last_job`, as a batch's jobs are never deleted.
+        let jobs =
+            format!("jobs_{n} (id, lane, derived, fingerprint, position, line, load, payload)");
+        insert_rows(db, &jobs, &rows, |insert, at, (_, lane, position, job)| {
+            insert.raw_bind_parameter(at, job.id)?;
+            insert.raw_bind_parameter(at + 1, lane)?;
+            insert.raw_bind_parameter(at + 2, job.derived)?;
+            insert.raw_bind_parameter(at + 3, job.fingerprint.cast_signed())?;
+            insert.raw_bind_parameter(at + 4, position)?;
+            insert.raw_bind_parameter(at + 5, job.line.cast_signed())?;
+            insert.raw_bind_parameter(at + 6, self.load)?;
+            insert.raw_bind_parameter(at + 7, job.payload)
+        })?;
+        rows.sort_unstable_by_key(|&(job, lane, ..)| (lane, job));
+        Ok(insert_rows(db, &format!("fresh_{n} (lane, job)"), &rows, |insert, at, row| {
+            insert.raw_bind_parameter(at, row.1)?;
+            insert.raw_bind_parameter(at + 1, row.0)
+        })?)
+    }
+
+    /// A first load appends every row, and only then looks at the ids.
+    fn fill(mut self, input: &mut Input) -> Outcome<Loaded> {
+        let Tables { db, n } = self.tables;
+        while let Some((first, chunk)) = input.next()? {
+            self.insert((first..).zip(chunk.jobs()))?;
+        }
+        match schema::index_ids(db, n) {
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
+                self.number_repeats()?;
+                schema::index_ids(db, n)?;
+            }
+            indexed => indexed?,
+        }
+        self.tables.count(&Tally::added(input.rows()), true)?;
+        Ok(Loaded { jobs: input.rows(), added: input.rows(), removed: 0 })
+    }
+
+    fn number_repeats(&self) -> Outcome<()> {
+        let Tables { db, n } = self.tables;
+        // The sort reads every row before the first is renamed.
+        let mut select =
+            db.prepare(&format!("SELECT id, job, derived, line FROM jobs_{n} ORDER BY id, job"))?;
+        let mut rename = db.prepare(&format!("UPDATE jobs_{n} SET id = ? WHERE job = ?"))?;
+        let (mut id, mut first, mut repeat) = (String::new(), 0, 0);
+        let mut earliest_duplicate: Option<(u64, u64, String)> = None;
+        let mut rows = select.query([])?;
+        while let Some(row) = rows.next()? {
+            let (next_id, line) = (row.get_ref(0)?.as_str()?, row.get::<_, i64>(3)? as u64);
+            if next_id != id {
+                next_id.clone_into(&mut id);
+                (first, repeat) = (line, 1);
+            } else if row.get(2)? {
+                repeat += 1;
+                rename.execute(params![repeated(&id, repeat), row.get::<_, JobNumber>(1)?])?;
+            } else if earliest_duplicate.as_ref().is_none_or(|earliest| line < earliest.0) {
+                earliest_duplicate = Some((line, first, id.clone()));
+            }
+        }
+        match earliest_duplicate {
+            Some((line, first, id)) => Err(StoreError::Duplicate { id, first, line }.into()),
+            None => Ok(()),
+        }
+    }
+
+    /// A later load looks up each row from the first chunk that has changed.
+    fn merge(mut self, input: &mut Input) -> Outcome<Loaded> {
+        let Tables { db, n } = self.tables;
+        let sql = "SELECT digests FROM batches WHERE number = ?";
+        if input.skip_known(&db.query_row(sql, [n], |row| row.get::<_, Vec<u8>>(0))?)? {
+            return Ok(Loaded { jobs: input.rows(), added: 0, removed: 0 });
+        }
+        // Jobs in flight must reach `waiting` before any is set aside.
+        self.tables.recover()?;
+        let (unchanged, old_jobs) = (input.rows() as i64, self.last_job);
+        let mut find = db.prepare(&format!(
+            "SELECT job, fingerprint, line, load = 0, load = {} OR (load > 0 AND position < {unchanged})
+             FROM jobs_{n} WHERE id = ?",
+            self.load
+        ))?;
+        let mut find = |id: &str| {
+            find.query_row([id], |row| {
+                Ok(Known {
+                    job: row.get(0)?,
+                    fingerprint: row.get::<_, i64>(1)?.cast_unsigned(),
+                    line: row.get::<_, i64>(2)?.cast_unsigned(),
+                    was_absent: row.get(3)?,
+                    taken: row.get(4)?,
+                })
+            })
+            .optional()
+        };
+        let mut place = db.prepare(&format!(
+            "UPDATE jobs_{n} SET position = ?, line = ?, load = {}, payload = ? WHERE job = ?",
+            self.load
+        ))?;
+        while let Some((first, chunk)) = input.next()? {
+            for (position, job) in (first..).zip(chunk.jobs()) {
+                let renamed;
+                let (mut known, mut job) = (find(job.id)?, job);
+                if let Some(Known { taken: true, line: first, .. }) = known {
+                    if !job.derived {
+                        let id = job.id.into();
+                        return Err(StoreError::Duplicate { id, first, line: job.line }.into());
+                    }
+                    let repeat = first_free(|repeat| {
+                        Ok(find(&repeated(job.id, repeat))?.is_some_and(|known| known.taken))
+                    })?;
+                    renamed = repeated(job.id, repeat);
+                    job.id = &renamed;
+                    known = find(job.id)?;
+                }
+                match known {
+                    None => self.insert([(position, job)].into_iter())?,
+                    Some(known) if known.fingerprint != job.fingerprint => {
+                        return Err(
+                            StoreError::Conflict { id: job.id.into(), line: job.line }.into()
+                        );
+                    }
+                    Some(known) => {
+                        let (position, line) = (position as i64, job.line.cast_signed());
+                        place.execute(params![position, line, job.payload, known.job])?;
+                        if known.was_absent {
+                            self.bring_back(known.job)?;
+                        }
+                    }
+                }
+            }
+        }
+        let removed = self.set_aside_absent(unchanged)?;
+        self.recount()?;
+        Ok(Loaded { jobs: input.rows(), added: (self.last_job - old_jobs) as u64, removed })
+    }
+
+    fn bring_back(&self, job: JobNumber) -> Outcome<()> {
+        let n = self.tables.n;
+        for update in [
+            format!("UPDATE waiting_{n} SET state = {CLAIMABLE} WHERE job = ?"),
+            format!("UPDATE failed_{n} SET set_aside = 0 WHERE job = ?"),
+        ] {
+            self.tables.statement(&update)?.execute([job])?;
+        }
+        Ok(())
+    }
+
+    fn set_aside_absent(&self, unchanged: i64) -> Outcome<u64> {
+        let (Tables { db, n }, load) = (self.tables, self.load);
+        let mark = format!(
+            "UPDATE jobs_{n} SET load = 0 WHERE load NOT IN (0, {load}) AND position >= {unchanged}"
+        );
+        let removed = db.execute(&mark, [])?;
+        if removed > 0 {
+            let absent =
+                |table| format!("(SELECT load FROM jobs_{n} j WHERE j.job = {table}_{n}.job) = 0");
+            let (fresh, waiting, failed) = (absent("fresh"), absent("waiting"), absent("failed"));
+            db.execute_batch(&format!(
+                "UPDATE waiting_{n} SET state = {SET_ASIDE} WHERE {waiting};
+                 UPDATE failed_{n} SET set_aside = 1 WHERE {failed};
+                 INSERT INTO waiting_{n} SELECT job, lane, 0, {SET_ASIDE}, x'' FROM fresh_{n} WHERE {fresh};
+                 DELETE FROM fresh_{n} WHERE {fresh};"
+            ))?;
+        }
+        Ok(removed as u64)
+    }
+
+    fn recount(&self) -> Outcome<()> {
+        let Tables { db, n } = self.tables;
+        let sql = format!(
+            "SELECT (SELECT count(*) FROM fresh_{n})
+                    + (SELECT count(*) FROM waiting_{n} WHERE state = {CLAIMABLE}),
+                    (SELECT count(*) FROM failed_{n} WHERE NOT set_aside)"
+        );
+        let (pending, failed): (i64, i64) =
+            db.query_row(&sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let (_, old) = self.tables.revision_and_tally()?;
+        let (pending, failed) = (pending - old.pending, failed - old.failed);
+        self.tables.count(&Tally { pending, failed, ..Tally::default() }, true)
+    }
+}
+
+/// The first repeat number, from 2, that is not taken. They are taken in order, so it bisects.
+fn first_free(mut is_taken: impl FnMut(u64) -> Outcome<bool>) -> Outcome<u64> {
+    let (mut taken, mut free) = (1, 2);
+    while is_taken(free)? {
+        (taken, free) = (free, free * 2);
+    }
+    while free - taken > 1 {
+        let middle = taken.midpoint(free);
+        if is_taken(middle)? { taken = middle } else { free = middle }
+    }
+    Ok(free)
+}

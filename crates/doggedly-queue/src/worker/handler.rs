@@ -1,0 +1,116 @@
+//! What the worker loop asks of the code that does the work.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use doggedly_core::{Failure, Hints, Kind, Reason, Work};
+
+use crate::job::{Details, Job};
+
+/// Makes single tries and reports what it saw. It decides nothing about retries.
+///
+/// A try goes [`ready`](Self::ready), then to the store as in flight, then [`run`](Self::run),
+/// then [`ended`](Self::ended). The futures are polled by the worker's own, so they must not block.
+pub trait Handler {
+    /// What a try needs before it can leave, such as a proxy.
+    type Ready;
+    /// Anything that `run` wants to tell `ended`.
+    type Note;
+
+    /// What the resend rule must know of the job's next try.
+    fn work(&self, job: &Job) -> Work;
+
+    /// Gets what the try needs. The job is untouched if the process dies meanwhile, if the run
+    /// stops, or if this gives `None`.
+    fn ready(&self, job: &Job) -> impl Future<Output = Option<Self::Ready>>;
+
+    /// Makes one try.
+    fn run(
+        &self,
+        attempt: Attempt,
+        ready: Self::Ready,
+    ) -> impl Future<Output = (Outcome, Self::Note)>;
+
+    /// Hears what the engine made of a try that was done or failed. There is no note for a try
+    /// that died with its worker, or for a job that stopped between tries.
+    fn ended(&self, _job: &Job, _note: Option<Self::Note>, _ended: &Ended) {}
+
+    /// Describes a job that fails with no try of its own to show.
+    fn details(&self, _job: &Job) -> Details {
+        Details::default()
+    }
+}
+
+/// One try of a job.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    /// The job.
+    pub job: Job,
+    /// Which try this is, from 1, over all runs and workers.
+    pub number: u32,
+    /// The time that the job has spent on earlier tries and their waits.
+    pub elapsed: Duration,
+    /// When the handler must cut this try and report a timeout.
+    pub timeout: Option<Duration>,
+}
+
+/// How a try ended.
+#[derive(Debug)]
+pub enum Outcome {
+    /// The job is done.
+    Done {
+        /// What to keep. An empty result is not kept.
+        result: Bytes,
+        /// What the answer said about the upstream's limit.
+        hints: Hints,
+    },
+    /// The try failed.
+    Failed {
+        /// What the engine needs to know.
+        failure: Failure,
+        /// What the failure queue should say.
+        details: Details,
+        /// Where the next try should start, if not where this one did.
+        resume: Option<Bytes>,
+    },
+    /// The answer points elsewhere. The job goes on there, and spends no attempt.
+    Moved {
+        /// Where the next try should start.
+        resume: Bytes,
+        /// The lane that it belongs to.
+        lane: String,
+        /// What the answer said about the upstream's limit.
+        hints: Hints,
+    },
+    /// Nothing reached the upstream, through no fault of the job. It spends no attempt.
+    Unsent,
+    /// The answer could not be kept, so the run ends with this error. The try counts as one that
+    /// died with its worker.
+    Fatal(io::Error),
+}
+
+/// The engine's word on a try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ended {
+    /// Which try it was, from 1.
+    pub attempt: u32,
+    /// How it failed, if it did.
+    pub kind: Option<Kind>,
+    /// What becomes of the job.
+    pub fate: Fate,
+}
+
+/// What becomes of a job after a try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It is done.
+    Done,
+    /// It stays pending.
+    Retry {
+        /// The least that it waits.
+        wait: Duration,
+    },
+    /// It goes to the failure queue.
+    Stop(Reason),
+}

@@ -1,0 +1,71 @@
+//! `doggedly report`: what a log of tries adds up to.
+
+mod endpoints;
+pub(crate) mod html;
+mod read;
+mod summary;
+pub(crate) mod table;
+mod tally;
+mod timeline;
+mod views;
+
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use doggedly_http::client::text;
+
+use summary::Summary;
+
+const EXAMPLES: &str = "\
+Examples:
+  doggedly batch urls.txt --log tries.jsonl
+  doggedly report tries.jsonl
+  doggedly report tries.jsonl --html report.html
+  zcat tries.jsonl.gz | doggedly report - --json";
+
+/// Sum up a log: what was recovered, what failed and why, and how long tries took
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A file written by --log, or - for stdin
+    log: PathBuf,
+    /// Print one JSON object a line: each chain's total, then its endpoints
+    #[arg(long)]
+    json: bool,
+    /// Also write a self-contained page with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    if let Some(page) = args.html.as_deref().and_then(|page| page.canonicalize().ok())
+        && args.log.canonicalize().is_ok_and(|log| log == page)
+    {
+        bail!("--html would overwrite the log {}; name another file", args.log.display());
+    }
+    let (name, source): (_, Box<dyn Read>) = if args.log == Path::new("-") {
+        ("stdin".to_owned(), Box::new(io::stdin().lock()))
+    } else {
+        let name = args.log.display().to_string();
+        let file = std::fs::File::open(&args.log).with_context(|| format!("cannot read {name}"))?;
+        (name, Box::new(file))
+    };
+    let mut summary = Summary::default();
+    let torn = read::each_try(text::decode(source, None), |record| summary.add(record)).context(name.clone())?;
+    if let Some(read::Torn { lines, first }) = torn {
+        let others = if lines > 1 { format!(" and {} more", lines - 1) } else { String::new() };
+        eprintln!("doggedly: {name}: left out line {first}{others}: cut short or damaged");
+    }
+
+    if let Some(path) = &args.html {
+        let log_name = args.log.file_name().filter(|_| name != "stdin").map(|name| name.to_string_lossy());
+        let page = views::html(&summary, log_name.as_deref().unwrap_or(&name))?;
+        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let view = if args.json { views::json } else { views::text };
+    match view(&summary, &mut io::stdout().lock()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write the report"),
+        _ => Ok(0),
+    }
+}

@@ -1,0 +1,62 @@
+//! Tries over time, in slots that widen as the log's span grows.
+
+use std::collections::BTreeMap;
+
+use super::html::Series;
+use super::read::Try;
+
+const MAX_SLOTS: i64 = 160;
+
+/// Requests, successes and failures.
+type Slot = [u64; 3];
+
+pub struct Timeline {
+    slot_ms: i64,
+    slots: BTreeMap<i64, Slot>,
+}
+
+impl Default for Timeline {
+    fn default() -> Self {
+        Self { slot_ms: 25, slots: BTreeMap::new() }
+    }
+}
+
+impl Timeline {
+    pub fn add(&mut self, record: &Try) {
+        let slot = self.slots.entry(record.time.as_millisecond().div_euclid(self.slot_ms)).or_default();
+        slot[0] += 1;
+        slot[if record.final_state == "done" { 1 } else { 2 }] += 1;
+        while self.span().count() as i64 > MAX_SLOTS {
+            self.slot_ms *= 2;
+            for (index, counts) in std::mem::take(&mut self.slots) {
+                let wider = self.slots.entry(index.div_euclid(2)).or_default();
+                *wider = std::array::from_fn(|which| wider[which] + counts[which]);
+            }
+        }
+    }
+
+    fn span(&self) -> std::ops::Range<i64> {
+        match (self.slots.first_key_value(), self.slots.last_key_value()) {
+            (Some((first, _)), Some((last, _))) => *first..last + 1,
+            _ => 0..0,
+        }
+    }
+
+    /// The unit of time that suits the span, and each count a second over time in that unit.
+    pub fn series(&self) -> (&'static str, [Series; 3]) {
+        let (span, slot_seconds) = (self.span(), self.slot_ms as f64 / 1e3);
+        let (unit, unit_seconds) = match (span.end - span.start) as f64 * slot_seconds {
+            ..600.0 => ("seconds", 1.0),
+            ..36_000.0 => ("minutes", 60.0),
+            _ => ("hours", 3600.0),
+        };
+        let series = |which: usize, name: &str| {
+            let point = |index: i64| {
+                let count = self.slots.get(&index).map_or(0, |slot| slot[which]);
+                ((index - span.start) as f64 * slot_seconds / unit_seconds, count as f64 / slot_seconds)
+            };
+            Series { name: name.to_owned(), points: span.clone().map(point).collect() }
+        };
+        (unit, [series(0, "sent"), series(1, "succeeded"), series(2, "failed")])
+    }
+}

@@ -38,7 +38,8 @@ impl Chart<'_> {
     /// The axes and lines as an SVG element, without the title and the legend.
     pub fn svg(&self) -> anyhow::Result<String> {
         let points = || self.series.iter().flat_map(|series| &series.points);
-        let largest = |values: &mut dyn Iterator<Item = f64>| values.filter(|v| *v > 0.0).reduce(f64::max);
+        let largest =
+            |values: &mut dyn Iterator<Item = f64>| values.filter(|v| *v > 0.0).reduce(f64::max);
         let width = largest(&mut points().map(|point| point.0)).unwrap_or(1.0);
         let height = largest(&mut points().map(|point| point.1)).unwrap_or(1.0) * 1.05;
         let grey = RGBColor(0x7a, 0x80, 0x8a);
@@ -107,7 +108,11 @@ impl Page {
     pub fn figures(&mut self, figures: &[(&str, String)]) -> &mut Self {
         self.add(format_args!("<dl>"));
         for (label, value) in figures {
-            self.add(format_args!("<div><dt>{}</dt><dd>{}</dd></div>", escape(label), escape(value)));
+            self.add(format_args!(
+                "<div><dt>{}</dt><dd>{}</dd></div>",
+                escape(label),
+                escape(value)
+            ));
         }
         self.add(format_args!("</dl>\n"))
     }
@@ -128,7 +133,10 @@ impl Page {
     /// A bar for each `(label, count)`.
     pub fn bars(&mut self, title: &str, bars: &[(&str, u64)]) -> &mut Self {
         let longest = bars.iter().map(|bar| bar.1).max().unwrap_or(0).max(1) as f64;
-        self.add(format_args!("<figure><figcaption><b>{}</b></figcaption><div class=\"bars\">\n", escape(title)));
+        self.add(format_args!(
+            "<figure><figcaption><b>{}</b></figcaption><div class=\"bars\">\n",
+            escape(title)
+        ));
         for &(label, count) in bars {
             self.add(format_args!(
                 "<span>{}</span><span><i style=\"width:{:.1}%\"></i>{}</span>\n",
@@ -141,10 +149,15 @@ impl Page {
     }
 
     pub fn chart(&mut self, chart: &Chart) -> anyhow::Result<&mut Self> {
-        self.add(format_args!("<figure><figcaption><b>{}</b>", escape(chart.title)));
+        self.add(format_args!(
+            "<figure><figcaption><b>{}</b>",
+            escape(chart.title)
+        ));
         for (series, RGBColor(r, g, b)) in chart.series.iter().zip(COLOURS.iter().cycle()) {
             let name = escape(&series.name);
-            self.add(format_args!("<span><i style=\"background:#{r:02x}{g:02x}{b:02x}\"></i>{name}</span>"));
+            self.add(format_args!(
+                "<span><i style=\"background:#{r:02x}{g:02x}{b:02x}\"></i>{name}</span>"
+            ));
         }
         Ok(self.add(format_args!("</figcaption>\n{}</figure>\n", chart.svg()?)))
     }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::{BufRead, Read};
 
 use anyhow::bail;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 /// Far above any real record, whose longest part is a URL.
@@ -19,6 +19,7 @@ pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 /// What a report uses of a record.
 #[derive(Deserialize)]
 pub struct Try<'a> {
+    #[serde(deserialize_with = "timestamp")]
     pub time: jiff::Timestamp,
     #[serde(borrow)]
     pub chain: Cow<'a, str>,
@@ -36,6 +37,11 @@ pub struct Try<'a> {
     pub region: Option<Text<'a>>,
 }
 
+fn timestamp<'de, D: Deserializer<'de>>(from: D) -> Result<jiff::Timestamp, D::Error> {
+    let unreadable = |_| serde::de::Error::custom("`time` is not like 2027-01-02T09:30:00Z");
+    Text::deserialize(from)?.0.parse().map_err(unreadable)
+}
+
 /// Records that were cut short, as a kill or a full disk leaves them.
 pub struct Torn {
     pub lines: u64,
@@ -43,18 +49,27 @@ pub struct Torn {
 }
 
 /// Shows `visit` every whole record.
-pub fn each_try(mut log: impl BufRead, mut visit: impl FnMut(&Try)) -> anyhow::Result<Option<Torn>> {
+pub fn each_try(
+    mut log: impl BufRead,
+    mut visit: impl FnMut(&Try),
+) -> anyhow::Result<Option<Torn>> {
     let mut buffer = Vec::new();
     let mut torn = None;
     let mut any_whole = false;
     for number in 1.. {
         buffer.clear();
-        let length = log.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut buffer)? as u64;
+        let length = log
+            .by_ref()
+            .take(MAX_LINE_BYTES)
+            .read_until(b'\n', &mut buffer)? as u64;
         if length == 0 {
             break;
         }
         if length == MAX_LINE_BYTES {
-            bail!("line {number} is longer than the limit of {} MiB; {ADVICE}", MAX_LINE_BYTES >> 20);
+            bail!(
+                "line {number} is longer than the limit of {} MiB; {ADVICE}",
+                MAX_LINE_BYTES >> 20
+            );
         }
         let line = match str::from_utf8(&buffer) {
             Ok(line) => Cow::Borrowed(line),
@@ -76,10 +91,18 @@ pub fn each_try(mut log: impl BufRead, mut visit: impl FnMut(&Try)) -> anyhow::R
             }
             Err(error) if error.is_data() => {
                 let cause = error.to_string();
-                let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+                let cause = cause
+                    .rsplit_once(" at line ")
+                    .map_or(&*cause, |(cause, _)| cause);
                 bail!("line {number} is not the record of a try ({cause}); {ADVICE}");
             }
-            Err(_) => torn.get_or_insert(Torn { lines: 0, first: number }).lines += 1,
+            Err(_) => {
+                torn.get_or_insert(Torn {
+                    lines: 0,
+                    first: number,
+                })
+                .lines += 1
+            }
         }
     }
     match torn {

@@ -39,7 +39,8 @@ impl Summary {
     /// The chains that saw a try, by name.
     pub fn chains(&self) -> impl Iterator<Item = (&'static str, &Chain)> {
         let both = [("target", &self.target), (EXTRACTION, &self.extraction)];
-        both.into_iter().filter(|(_, chain)| !chain.endpoints.tallies.is_empty())
+        both.into_iter()
+            .filter(|(_, chain)| !chain.endpoints.tallies.is_empty())
     }
 }
 
@@ -63,7 +64,10 @@ impl Chain {
     fn add(&mut self, record: &Try) {
         self.endpoints.add(record);
         self.timeline.add(record);
-        for (breakdown, name) in [(&mut self.proxies, &record.proxy), (&mut self.regions, &record.region)] {
+        for (breakdown, name) in [
+            (&mut self.proxies, &record.proxy),
+            (&mut self.regions, &record.region),
+        ] {
             if let Some(name) = name {
                 let traffic = entry(breakdown, &name.0);
                 traffic.requests += 1;
@@ -73,7 +77,9 @@ impl Chain {
     }
 
     fn add_filters(&mut self, record: &Try) {
-        let filters = record.filters.and_then(|raw| serde_json::from_str::<Map<_, _>>(raw.get()).ok());
+        let filters = record
+            .filters
+            .and_then(|raw| serde_json::from_str::<Map<_, _>>(raw.get()).ok());
         for (name, value) in filters.unwrap_or_default() {
             let values = entry(&mut self.filters, &name);
             if values.len() < MAX_FILTER_VALUES {
@@ -87,7 +93,10 @@ impl Chain {
 
     pub fn total(&self) -> Tally {
         let mut total = Tally::default();
-        self.endpoints.tallies.values().for_each(|tally| total.merge(tally));
+        self.endpoints
+            .tallies
+            .values()
+            .for_each(|tally| total.merge(tally));
         total
     }
 

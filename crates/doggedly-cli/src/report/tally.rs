@@ -15,7 +15,11 @@ pub fn entry<'m, T: Default>(map: &'m mut BTreeMap<String, T>, name: &str) -> &'
     if map.contains_key(name) {
         return map.get_mut(name).expect("just found");
     }
-    let name = if map.len() < MAX_NAMES { name } else { "(others)" };
+    let name = if map.len() < MAX_NAMES {
+        name
+    } else {
+        "(others)"
+    };
     map.entry(name.to_owned()).or_default()
 }
 
@@ -58,7 +62,9 @@ impl Tally {
         if let Some(status) = record.status {
             *self.statuses.entry(status).or_default() += 1;
         }
-        self.result_count = self.result_count.saturating_add(record.result_count.unwrap_or(0));
+        self.result_count = self
+            .result_count
+            .saturating_add(record.result_count.unwrap_or(0));
         if let Some(elapsed) = record.elapsed_ms {
             self.latency.add(elapsed);
         }
@@ -70,7 +76,10 @@ impl Tally {
         self.first_try += other.first_try;
         self.recovered += other.recovered;
         self.failed += other.failed;
-        for (ours, theirs) in [(&mut self.kinds, &other.kinds), (&mut self.reasons, &other.reasons)] {
+        for (ours, theirs) in [
+            (&mut self.kinds, &other.kinds),
+            (&mut self.reasons, &other.reasons),
+        ] {
             for (name, count) in theirs {
                 *entry(ours, name) += count;
             }
@@ -110,7 +119,9 @@ impl Latency {
 
     /// Milliseconds within which this percentage of tries ended.
     pub fn percentile(&self, percent: f64) -> Option<f64> {
-        let micros = self.0.median_equivalent(self.0.value_at_percentile(percent));
+        let micros = self
+            .0
+            .median_equivalent(self.0.value_at_percentile(percent));
         let unit = 10_u64.pow(micros.checked_ilog10().unwrap_or(0).saturating_sub(2));
         (!self.0.is_empty()).then(|| ((micros + unit / 2) / unit * unit) as f64 / 1e3)
     }

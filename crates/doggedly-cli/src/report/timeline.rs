@@ -17,13 +17,19 @@ pub struct Timeline {
 
 impl Default for Timeline {
     fn default() -> Self {
-        Self { slot_ms: 25, slots: BTreeMap::new() }
+        Self {
+            slot_ms: 25,
+            slots: BTreeMap::new(),
+        }
     }
 }
 
 impl Timeline {
     pub fn add(&mut self, record: &Try) {
-        let slot = self.slots.entry(record.time.as_millisecond().div_euclid(self.slot_ms)).or_default();
+        let slot = self
+            .slots
+            .entry(record.time.as_millisecond().div_euclid(self.slot_ms))
+            .or_default();
         slot[0] += 1;
         slot[if record.final_state == "done" { 1 } else { 2 }] += 1;
         while self.span().count() as i64 > MAX_SLOTS {
@@ -53,10 +59,23 @@ impl Timeline {
         let series = |which: usize, name: &str| {
             let point = |index: i64| {
                 let count = self.slots.get(&index).map_or(0, |slot| slot[which]);
-                ((index - span.start) as f64 * slot_seconds / unit_seconds, count as f64 / slot_seconds)
+                (
+                    (index - span.start) as f64 * slot_seconds / unit_seconds,
+                    count as f64 / slot_seconds,
+                )
             };
-            Series { name: name.to_owned(), points: span.clone().map(point).collect() }
+            Series {
+                name: name.to_owned(),
+                points: span.clone().map(point).collect(),
+            }
         };
-        (unit, [series(0, "sent"), series(1, "succeeded"), series(2, "failed")])
+        (
+            unit,
+            [
+                series(0, "sent"),
+                series(1, "succeeded"),
+                series(2, "failed"),
+            ],
+        )
     }
 }

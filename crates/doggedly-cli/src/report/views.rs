@@ -21,8 +21,13 @@ pub fn text(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
         let total = chain.total();
         writeln!(out, "\n{}", title(name))?;
         let mut lines = figures(name, &total);
-        for (label, counts) in [("failed tries", &total.kinds), ("reasons to stop", &total.reasons)] {
-            let each = ranked(counts).into_iter().map(|(name, n)| format!("{} {name}", HumanCount(n)));
+        for (label, counts) in [
+            ("failed tries", &total.kinds),
+            ("reasons to stop", &total.reasons),
+        ] {
+            let each = ranked(counts)
+                .into_iter()
+                .map(|(name, n)| format!("{} {name}", HumanCount(n)));
             lines.push((label, each.collect::<Vec<_>>().join(", ")));
         }
         lines.push(("filters", filters(chain)));
@@ -59,7 +64,8 @@ fn object(chain: &str, endpoint: Option<&str>, tally: &Tally) -> Value {
     object["first_try_share"] = json!(tally.per_finished_job(tally.first_try));
     object["recovered_share"] = json!(tally.per_finished_job(tally.recovered));
     object["requests_per_job"] = json!(tally.per_finished_job(tally.requests));
-    object["latency_ms"] = json!({ "p50": at(50.0), "p90": at(90.0), "p99": at(99.0), "max": at(100.0) });
+    object["latency_ms"] =
+        json!({ "p50": at(50.0), "p90": at(90.0), "p99": at(99.0), "max": at(100.0) });
     object
 }
 
@@ -74,8 +80,16 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
         }
         page.figures(&figures(name, &total));
         let (x_label, series) = chain.timeline.series();
-        page.chart(&Chart { title: "Requests over time", x_label, y_label: "requests a second", series: &series })?;
-        for (title, counts) in [("Failed tries by kind", &total.kinds), ("Failed jobs by reason", &total.reasons)] {
+        page.chart(&Chart {
+            title: "Requests over time",
+            x_label,
+            y_label: "requests a second",
+            series: &series,
+        })?;
+        for (title, counts) in [
+            ("Failed tries by kind", &total.kinds),
+            ("Failed jobs by reason", &total.reasons),
+        ] {
             if !counts.is_empty() {
                 page.bars(title, &ranked(counts));
             }
@@ -85,14 +99,26 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
         }
         // Up to the 99th percentile, since one timeout would flatten the rest.
         let point = |percent: u8| Some((percent.into(), total.latency.percentile(percent.into())?));
-        let series = [Series { name: "one try".into(), points: (0..100).filter_map(point).collect() }];
-        page.chart(&Chart { title: "Latency", x_label: "percentile", y_label: "milliseconds", series: &series })?;
+        let series = [Series {
+            name: "one try".into(),
+            points: (0..100).filter_map(point).collect(),
+        }];
+        page.chart(&Chart {
+            title: "Latency",
+            x_label: "percentile",
+            y_label: "milliseconds",
+            series: &series,
+        })?;
     }
     Ok(page.finish())
 }
 
 fn title(chain: &str) -> &'static str {
-    if chain == EXTRACTION { "Proxy extraction" } else { "Target requests" }
+    if chain == EXTRACTION {
+        "Proxy extraction"
+    } else {
+        "Target requests"
+    }
 }
 
 fn period(summary: &Summary) -> String {
@@ -106,7 +132,13 @@ fn period(summary: &Summary) -> String {
 }
 
 fn figures(chain: &str, total: &Tally) -> Vec<(&'static str, String)> {
-    let counted = |count| format!("{} ({})", HumanCount(count), percent(total.per_finished_job(count)));
+    let counted = |count| {
+        format!(
+            "{} ({})",
+            HumanCount(count),
+            percent(total.per_finished_job(count))
+        )
+    };
     let mut figures = vec![
         ("done first try", counted(total.first_try)),
         ("recovered", counted(total.recovered)),
@@ -115,33 +147,66 @@ fn figures(chain: &str, total: &Tally) -> Vec<(&'static str, String)> {
         ("requests per job", per_job(total)),
     ];
     if chain == EXTRACTION {
-        figures.push(("proxies received", HumanCount(total.result_count).to_string()));
+        figures.push((
+            "proxies received",
+            HumanCount(total.result_count).to_string(),
+        ));
     }
     figures
 }
 
 fn filters(chain: &Chain) -> String {
     let each = chain.filters.iter().map(|(name, values)| {
-        format!("{name}={}", values.iter().map(String::as_str).collect::<Vec<_>>().join("|"))
+        format!(
+            "{name}={}",
+            values
+                .iter()
+                .map(String::as_str)
+                .collect::<Vec<_>>()
+                .join("|")
+        )
     });
     each.collect::<Vec<_>>().join(", ")
 }
 
 fn tables(chain: &Chain) -> Vec<Table> {
     let mut endpoints = Table::new(&[
-        "endpoint", "requests", "first try", "recovered", "failed", "per job", "p50 ms", "p90 ms", "p99 ms", "top failure",
+        "endpoint",
+        "requests",
+        "first try",
+        "recovered",
+        "failed",
+        "per job",
+        "p50 ms",
+        "p90 ms",
+        "p99 ms",
+        "top failure",
     ]);
     for (endpoint, tally) in chain.endpoints() {
         let mut row = vec![endpoint.clone(), HumanCount(tally.requests).to_string()];
-        row.extend([tally.first_try, tally.recovered, tally.failed].map(|n| percent(tally.per_finished_job(n))));
+        row.extend(
+            [tally.first_try, tally.recovered, tally.failed]
+                .map(|n| percent(tally.per_finished_job(n))),
+        );
         row.push(per_job(tally));
-        row.extend([50.0, 90.0, 99.0].map(|p| tally.latency.percentile(p).map_or("-".into(), decimal)));
-        row.push(ranked(&tally.kinds).first().map_or("-", |(kind, _)| kind).to_owned());
+        row.extend(
+            [50.0, 90.0, 99.0].map(|p| tally.latency.percentile(p).map_or("-".into(), decimal)),
+        );
+        row.push(
+            ranked(&tally.kinds)
+                .first()
+                .map_or("-", |(kind, _)| kind)
+                .to_owned(),
+        );
         endpoints.row(row);
     }
     let breakdowns = [("region", &chain.regions), ("proxy", &chain.proxies)];
-    let used = breakdowns.into_iter().filter(|(_, traffic)| !traffic.is_empty());
-    std::iter::once(endpoints).chain(used.map(|(what, traffic)| worst(what, traffic))).collect()
+    let used = breakdowns
+        .into_iter()
+        .filter(|(_, traffic)| !traffic.is_empty());
+    std::iter::once(endpoints)
+        .chain(used.map(|(what, traffic)| worst(what, traffic)))
+        .collect()
 }
 
 fn worst(what: &str, traffic: &BTreeMap<String, Traffic>) -> Table {
@@ -160,13 +225,18 @@ fn worst(what: &str, traffic: &BTreeMap<String, Traffic>) -> Table {
 }
 
 fn ranked(counts: &BTreeMap<String, u64>) -> Vec<(&str, u64)> {
-    let mut ranked: Vec<_> = counts.iter().map(|(name, count)| (name.as_str(), *count)).collect();
+    let mut ranked: Vec<_> = counts
+        .iter()
+        .map(|(name, count)| (name.as_str(), *count))
+        .collect();
     ranked.sort_by_key(|(_, count)| Reverse(*count));
     ranked
 }
 
 fn per_job(tally: &Tally) -> String {
-    tally.per_finished_job(tally.requests).map_or("-".into(), |requests| format!("{requests:.2}"))
+    tally
+        .per_finished_job(tally.requests)
+        .map_or("-".into(), |requests| format!("{requests:.2}"))
 }
 
 /// Never rounds a few to none, or most to all.

@@ -23,8 +23,9 @@ pub(crate) use spacing::{LATENESS, Spacing};
 
 use crate::{Hints, Rate, Tick};
 
-/// A garbled `Retry-After` must not shut everyone else out for good. Its own call heeds all of it.
-const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
+/// The longest that one answer can pause everyone, so that a garbled `Retry-After` does not shut
+/// them out for good.
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
 /// What the end of a try says about the upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,1 +1,326 @@
-//! Decides which job goes next.
+//! Decides which job goes next. It does no I/O, reads no clock and is given its seed.
+//!
+//! Jobs are in *lanes*, one for each upstream. The scheduler keeps a few jobs of each open lane in
+//! memory and the rest stay in the store. A driver works it like this:
+//!
+//! 1. [`open`](Scheduler::open) lanes while [`wants_lanes`](Scheduler::wants_lanes) is above zero.
+//! 2. Carry out what [`poll`](Scheduler::poll) says, until it says idle or finished.
+//! 3. Sleep until the idle time, the end of a try or the end of a fetch. Report it, and repeat.
+//!
+//! A try comes back through [`succeeded`](Scheduler::succeeded), [`failed`](Scheduler::failed),
+//! [`moved`](Scheduler::moved) or [`unsent`](Scheduler::unsent). Each returns the job, so that the
+//! driver can store its new state. If the job is still pending, the driver then
+//! [puts it back](Scheduler::put_back), before it next polls.
+
+mod backlog;
+mod health;
+mod lane;
+mod protocol;
+mod turns;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use doggedly_core::guards::Guard;
+use doggedly_core::{Failure, Hints, Kind, Next, Policy, Rate, Rng, Tick};
+use lane::Lane;
+pub use protocol::{
+    Action, Fate, Halt, HaltCause, Job, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
+};
+use rustc_hash::FxHashMap;
+use turns::Turns;
+
+/// A job that is due later than this waits in the store, where another worker may take it.
+const LONGEST_KEPT_WAIT: Duration = Duration::from_secs(10);
+/// So does any beyond this many.
+const MOST_WAITING: usize = 20_000;
+/// About how many untried jobs are in memory, over all lanes, unless concurrency calls for more.
+const BUFFER: usize = 1024;
+/// The most lanes with work that are open at once, parked ones included.
+const MOST_LANES: usize = 32_768;
+/// Drained lanes keep their guards, in case they get more jobs, until there are this many.
+const MOST_DRAINED: usize = 1024;
+
+/// Shares slots between lanes, and parks jobs that a guard holds. See the [module](self).
+#[derive(Debug)]
+pub struct Scheduler<T> {
+    policy: Policy,
+    limits: Limits,
+    rng: Rng,
+    lanes: FxHashMap<LaneId, Box<Lane<T>>>,
+    turns: Turns,
+    drained: VecDeque<LaneId>,
+    outbox: VecDeque<Action<T>>,
+    in_flight: u32,
+    waiting: usize,
+}
+
+impl<T> Scheduler<T> {
+    /// A scheduler with no lanes.
+    pub fn new(policy: Policy, limits: Limits, seed: u64) -> Self {
+        Self {
+            policy,
+            limits,
+            rng: Rng::with_seed(seed),
+            lanes: FxHashMap::default(),
+            turns: Turns::default(),
+            drained: VecDeque::new(),
+            outbox: VecDeque::new(),
+            in_flight: 0,
+            waiting: 0,
+        }
+    }
+
+    /// How many more lanes it could use now. Ask after polling, and before believing `Finished`.
+    pub fn wants_lanes(&self) -> usize {
+        let enough = 2 * (self.limits.concurrency.get() as usize).max(32);
+        enough
+            .saturating_sub(self.turns.lively())
+            .min(MOST_LANES.saturating_sub(self.turns.unfinished()))
+    }
+
+    /// Says that the store has a job for this lane at `due`, and opens the lane if it is new.
+    /// Call it again whenever jobs are added.
+    pub fn open(&mut self, lane: LaneId, due: Tick) {
+        self.lane(lane).backlog.store_has_job_at(due);
+    }
+
+    /// Takes in what an earlier run or another worker learned about a lane.
+    pub fn recall(&mut self, lane: LaneId, memory: Memory, now: Tick) {
+        let guards = &mut self.lane(lane).guards;
+        guards.pause_until(memory.paused_until);
+        if let Some(rate) = memory.learned_rate.filter(|rate| Some(*rate) != guards.learned_rate())
+        {
+            guards.adopt_rate(rate, now);
+        }
+    }
+
+    /// Replaces the fixed rate of every lane, such as with this worker's share of it.
+    pub fn set_rate(&mut self, rate: Option<Rate>) {
+        self.limits.rate = rate;
+        self.lanes.values_mut().for_each(|lane| lane.guards.set_rate(rate));
+    }
+
+    /// Halts a lane that another worker has halted.
+    pub fn halt(&mut self, lane: LaneId) {
+        self.lane(lane).halted = true;
+    }
+
+    /// Answers a fetch. After [`Pick::Next`], `next_due` says when the store has more for the
+    /// lane: [`Tick::ZERO`] for now, and [`Tick::NEVER`] if it has none.
+    pub fn supply(
+        &mut self,
+        lane: LaneId,
+        jobs: impl IntoIterator<Item = Job<T>>,
+        next_due: Tick,
+        now: Tick,
+    ) {
+        let backlog = &mut self.lane(lane).backlog;
+        let before = backlog.waiting();
+        backlog.supply(jobs, next_due, now);
+        self.waiting += backlog.waiting() - before;
+    }
+
+    /// What to do next.
+    pub fn poll(&mut self, now: Tick) -> Action<T> {
+        loop {
+            if let Some(action) = self.outbox.pop_front() {
+                return action;
+            } else if let Some(id) = self.turns.next_changed(now) {
+                self.tend(id, now);
+            } else if self.in_flight >= self.limits.concurrency.get() {
+                return Action::Idle(self.turns.next_alarm());
+            } else if let Some(id) = self.turns.next_in_line() {
+                if let Some(action) = self.take_turn(id, now) {
+                    return action;
+                }
+            } else if self.turns.unfinished() == 0 {
+                return Action::Finished;
+            } else {
+                return Action::Idle(self.turns.next_alarm());
+            }
+        }
+    }
+
+    /// Does all that a lane needs apart from a slot, and puts it in line for one.
+    fn tend(&mut self, id: LaneId, now: Tick) {
+        let Some(lane) = self.lanes.get_mut(&id) else { return };
+        let nothing_else_left = self.turns.all_unreachable();
+        if !lane.halted
+            && let Some(halt) = lane.trouble(&self.policy, &self.limits, nothing_else_left, now)
+        {
+            lane.halted = true;
+            self.outbox.push_back(Action::Halted(id, halt));
+        }
+        if lane.halted {
+            self.waiting -= lane.backlog.waiting();
+            self.outbox.extend(lane.backlog.drain().map(Action::Shelve));
+        }
+        let buffer =
+            BUFFER.max(4 * self.limits.concurrency.get() as usize) / self.turns.unfinished().max(1);
+        if let Some((pick, count)) = lane.backlog.start_fetch(buffer.max(8), now) {
+            self.outbox.push_back(Action::Fetch { lane: id, count, pick });
+        }
+        if lane.in_flight == 0 && lane.backlog.is_drained() {
+            let halted = lane.halted;
+            self.turns.finish(id);
+            if !halted {
+                self.retire(id);
+            }
+            return;
+        }
+        let alarms =
+            [lane.backlog.stored_due(), lane.health.patience_ends(&self.limits, nothing_else_left)];
+        let alarm = alarms.into_iter().filter(|at| *at > now).min().unwrap_or(Tick::NEVER);
+        self.turns.line_up(id, lane.in_flight, lane.health.is_unreachable(), alarm);
+    }
+
+    fn retire(&mut self, id: LaneId) {
+        if self.drained.back() != Some(&id) {
+            self.drained.push_back(id);
+        }
+        if self.drained.len() > MOST_DRAINED
+            && let Some(oldest) =
+                self.drained.pop_front().filter(|oldest| !self.turns.is_unfinished(*oldest))
+            && self.lanes.get(&oldest).is_some_and(|lane| !lane.halted)
+        {
+            self.lanes.remove(&oldest);
+        }
+    }
+
+    fn take_turn(&mut self, id: LaneId, now: Tick) -> Option<Action<T>> {
+        let lane = self.lanes.get_mut(&id)?;
+        // A slot cannot be taken back from a stalled upstream, so it gets few until it answers.
+        let earned = (self.limits.concurrency.get() / 16).max(1).saturating_add(lane.answers);
+        if lane.in_flight >= earned && self.turns.unfinished() > 1 {
+            self.turns.rest(id, false, Tick::NEVER);
+            return None;
+        }
+        let before = lane.backlog.waiting();
+        match lane.next(&self.policy, &self.limits, now) {
+            Ok(action) => {
+                self.waiting -= before - lane.backlog.waiting();
+                self.in_flight += u32::from(matches!(action, Action::Send(_)));
+                self.turns.changed(id);
+                Some(action)
+            }
+            Err(until) => {
+                self.turns.rest(id, lane.backlog.is_fetching(), until);
+                None
+            }
+        }
+    }
+
+    /// Reports a try that succeeded.
+    pub fn succeeded(&mut self, attempt: Try<T>, hints: &Hints, now: Tick) -> Job<T> {
+        self.answered(&attempt, hints, true, now);
+        attempt.job
+    }
+
+    /// Reports a try that was redirected, which costs no attempt. Set the job's `lane` and `work`
+    /// for the next hop before putting it back.
+    pub fn moved(&mut self, attempt: Try<T>, hints: &Hints, now: Tick) -> Job<T> {
+        self.answered(&attempt, hints, false, now);
+        let mut job = attempt.job;
+        job.progress.attempts = attempt.before.attempts;
+        job.progress.spent = job.progress.spent.saturating_add(now - attempt.started);
+        Job { owes: false, paid: 0, ..job }
+    }
+
+    fn answered(&mut self, attempt: &Try<T>, hints: &Hints, done: bool, now: Tick) {
+        let limits = self.limits;
+        self.in_flight -= 1;
+        self.lane(attempt.job.lane).answered(attempt, hints, done, &limits, now);
+    }
+
+    /// Takes back a try that was never made. The job is as it was before.
+    pub fn unsent(&mut self, attempt: Try<T>) -> Job<T> {
+        self.in_flight -= 1;
+        let lane = self.lane(attempt.job.lane);
+        lane.land(&attempt);
+        lane.guards.abandon(attempt.ticket);
+        Job { progress: attempt.before, owes: false, ..attempt.job }
+    }
+
+    /// Reports a try that failed.
+    pub fn failed(&mut self, attempt: Try<T>, failure: &Failure, now: Tick) -> Judged<T> {
+        let id = attempt.job.lane;
+        self.in_flight -= 1;
+        self.turns.changed(id);
+        let lane = self.lanes.get_mut(&id).expect("a lane with a try in flight stays open");
+        let known = lane.memory();
+        let judged = lane.failed(attempt, failure, &self.policy, &self.limits, &mut self.rng, now);
+        if lane.memory() != known {
+            self.outbox.push_back(Action::Remember(id, lane.memory()));
+        }
+        judged
+    }
+
+    /// Judges a job whose stored progress shows a try that a crash or a lost lease cut short.
+    pub fn recover(&mut self, mut job: Job<T>, now: Tick) -> Judged<T> {
+        let verdict =
+            lane::judge(&mut job, &Failure::of(Kind::Connection), &self.policy, &mut self.rng, now);
+        let fate = match verdict.next {
+            Next::Retry { wait } => Fate::Retry { wait },
+            Next::Stop(reason) => Fate::Stop(reason),
+        };
+        Judged { job: Job { owes: false, ..job }, kind: verdict.kind, fate }
+    }
+
+    /// Takes back a job that is still pending. It holds no slot while it waits.
+    pub fn put_back(&mut self, job: Job<T>, now: Tick) {
+        if job.due - now > LONGEST_KEPT_WAIT || self.waiting >= MOST_WAITING {
+            self.open(job.lane, job.due);
+            self.outbox.push_back(Action::Shelve(job));
+        } else {
+            self.waiting += 1;
+            self.lane(job.lane).backlog.wait(job);
+        }
+    }
+
+    /// Gives up every job that is not in flight, to stop or because the claim on them is lost.
+    /// Lanes fetch again once they are [opened](Self::open) again.
+    pub fn drain(&mut self) -> Vec<Job<T>> {
+        self.waiting = 0;
+        let mut jobs = Vec::new();
+        for action in std::mem::take(&mut self.outbox) {
+            match action {
+                Action::Shelve(job) => jobs.push(job),
+                other => self.outbox.push_back(other),
+            }
+        }
+        for (id, lane) in &mut self.lanes {
+            jobs.extend(lane.backlog.drain());
+            self.turns.changed(*id);
+        }
+        jobs
+    }
+
+    /// Tries in flight.
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    /// Jobs in memory that are waiting for another try.
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    /// The lanes with work that a breaker, a pause or a spent allowance is holding.
+    pub fn parked(&mut self, now: Tick) -> impl Iterator<Item = Parked> {
+        let lanes = self.lanes.iter_mut().filter(|(_, lane)| !lane.backlog.is_drained());
+        lanes.filter_map(move |(id, lane)| {
+            let hold = lane
+                .guards
+                .hold(now)
+                .filter(|hold| !matches!(hold.by, Guard::Crowd | Guard::Pace))?;
+            Some(Parked { lane: *id, by: hold.by, until: hold.until })
+        })
+    }
+
+    /// The lane, opened if need be, and marked to be looked at in the next poll.
+    fn lane(&mut self, id: LaneId) -> &mut Lane<T> {
+        self.turns.changed(id);
+        self.lanes.entry(id).or_insert_with(|| Box::new(Lane::new(&self.limits)))
+    }
+}

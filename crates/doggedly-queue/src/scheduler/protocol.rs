@@ -1,0 +1,224 @@
+//! What passes between the scheduler and its driver.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use doggedly_core::guards::{Guard, Ticket};
+use doggedly_core::{Kind, Progress, Rate, Reason, Tick, Work};
+use serde::{Deserialize, Serialize};
+
+/// The driver's number for a lane: the jobs that share one upstream.
+pub type LaneId = u32;
+
+/// How a scheduler shares out its slots and treats an upstream in trouble.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    /// The most tries in flight, over all lanes.
+    pub concurrency: NonZeroU32,
+    /// The most requests for each lane.
+    pub rate: Option<Rate>,
+    /// The share of a lane's tries that may fail for long.
+    pub halt_rate: f64,
+    /// For how long more than that may fail.
+    pub halt_after: Duration,
+    /// What happens then.
+    pub trouble: Trouble,
+    /// Whether a few jobs from across each lane are kept for last. Only they can tell a tail of
+    /// bad jobs from an outage, but they run out of order.
+    pub hold_back: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            concurrency: NonZeroU32::new(64).expect("not zero"),
+            rate: None,
+            halt_rate: 0.5,
+            halt_after: Duration::from_secs(300),
+            trouble: Trouble::Halt,
+            hold_back: true,
+        }
+    }
+}
+
+/// What to do with a lane that is getting nowhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// Stop sending to it, and leave its jobs pending.
+    Halt,
+    /// Let its jobs fail one by one.
+    KeepGoing,
+    /// Keep its jobs parked for as long as it takes.
+    Wait,
+}
+
+/// A job in the scheduler's care. `T` is the driver's own.
+#[derive(Debug)]
+pub struct Job<T> {
+    /// Its lane.
+    pub lane: LaneId,
+    /// Its history, which the driver stores after every change.
+    pub progress: Progress,
+    /// What its next try will send.
+    pub work: Work,
+    /// The earliest time for its next try.
+    pub due: Tick,
+    /// The driver's own data.
+    pub data: T,
+    /// Its next try is paid from the budget.
+    pub(super) owes: bool,
+    pub(super) paid: u32,
+    /// How many successes its lane had had when this job first failed.
+    pub(super) failed_at: Option<u64>,
+}
+
+impl<T> Job<T> {
+    /// A job as the store has it.
+    pub fn new(lane: LaneId, progress: Progress, work: Work, due: Tick, data: T) -> Self {
+        let tried = progress.attempts > 0;
+        Self {
+            lane,
+            progress,
+            work,
+            due,
+            data,
+            owes: tried,
+            paid: 0,
+            failed_at: tried.then_some(0),
+        }
+    }
+}
+
+/// A try that holds a slot. It must be handed back, however it ends.
+#[derive(Debug)]
+#[must_use = "hand it back with `succeeded`, `failed`, `moved` or `unsent`"]
+pub struct Try<T> {
+    /// The job, with this try already counted in its progress.
+    pub job: Job<T>,
+    /// When to cut the try, counted from its start.
+    pub timeout: Option<Duration>,
+    pub(super) before: Progress,
+    pub(super) started: Tick,
+    pub(super) ticket: Ticket,
+    /// It tests whether a run of failed jobs says anything about the others.
+    pub(super) witness: bool,
+}
+
+/// What became of a job after a failed try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It is pending. Store it, then [`put_back`](super::Scheduler::put_back).
+    Retry {
+        /// The time until it is due.
+        wait: Duration,
+    },
+    /// It goes to the failure queue.
+    Stop(Reason),
+}
+
+/// A failed try, judged.
+#[derive(Debug)]
+pub struct Judged<T> {
+    /// The job, with its new progress and due time.
+    pub job: Job<T>,
+    /// The kind of the failure.
+    pub kind: Kind,
+    /// What becomes of the job.
+    pub fate: Fate,
+}
+
+/// Which of a lane's stored jobs to fetch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pick {
+    /// The next ones that are due.
+    Next,
+    /// Untried ones, evenly spread over all that are left, in input order.
+    Spread,
+}
+
+/// What the driver must do next.
+#[derive(Debug)]
+pub enum Action<T> {
+    /// Store the job's progress, and then make this try.
+    Send(Try<T>),
+    /// Claim up to `count` jobs, and answer with [`supply`](super::Scheduler::supply).
+    Fetch {
+        /// The lane they are in.
+        lane: LaneId,
+        /// The most that are wanted.
+        count: usize,
+        /// Which ones.
+        pick: Pick,
+    },
+    /// Move this job to the failure queue, without a try.
+    Fail(Job<T>, Reason),
+    /// Give this job back to the store, pending. A later fetch must find it once it is due.
+    Shelve(Job<T>),
+    /// Store what was learned about a lane.
+    Remember(LaneId, Memory),
+    /// Nothing more is sent to this lane. Its jobs are shelved.
+    Halted(LaneId, Halt),
+    /// Nothing, until this time or the next report. [`Tick::NEVER`] if only a report can help.
+    Idle(Tick),
+    /// Every open lane is drained or halted.
+    Finished,
+}
+
+/// What outlives a run, and is shared between workers, of a lane's guards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    /// Nothing is sent before this.
+    pub paused_until: Tick,
+    /// The requests a second that the upstream was found to allow.
+    pub learned_rate: Option<f64>,
+}
+
+/// Why a lane halted.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Halt {
+    /// The rule that was met.
+    pub cause: HaltCause,
+    /// The kind of the last failure.
+    pub kind: Kind,
+    /// The HTTP status of the last failure, if it had one.
+    pub status: Option<u16>,
+}
+
+/// The rules by which a lane halts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HaltCause {
+    /// Jobs failed for good one after another, and some from elsewhere in the input did no better.
+    FailingJobs {
+        /// How many.
+        in_a_row: u32,
+    },
+    /// Too many tries have failed for too long.
+    FailingTries {
+        /// The share that failed.
+        share: f64,
+        /// For how long.
+        lasted: Duration,
+    },
+    /// No connection was ever made.
+    NeverReached {
+        /// For how long it was tried.
+        lasted: Duration,
+    },
+    /// It asked for a longer wait than `max_retry_after`.
+    RetryAfterTooLong {
+        /// The wait that it asked for.
+        asked: Duration,
+    },
+}
+
+/// A lane whose jobs are parked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parked {
+    /// The lane.
+    pub lane: LaneId,
+    /// The breaker, a pause or a spent allowance.
+    pub by: Guard,
+    /// When the next try may leave.
+    pub until: Tick,
+}

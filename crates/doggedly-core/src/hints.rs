@@ -81,11 +81,8 @@ impl Hints {
     #[must_use]
     pub fn with_body(mut self, status: u16, body: &[u8]) -> Hints {
         /// Error codes that only ever mean billing.
-        const BILLING: &[&str] = &[
-            "insufficient_quota",
-            "credit_balance_exhausted",
-            "billing_hard_limit_reached",
-        ];
+        const BILLING: &[&str] =
+            &["insufficient_quota", "credit_balance_exhausted", "billing_hard_limit_reached"];
         /// Wordings that some services also use for a limit of a minute or less.
         const LIKELY: &[&str] = &[
             "quota_exceeded",
@@ -156,10 +153,7 @@ impl Field {
             ("x-ratelimit-reset-requests", Reset(Requests)),
             ("x-ratelimit-remaining-tokens", Remaining(Tokens)),
             ("x-ratelimit-reset-tokens", Reset(Tokens)),
-            (
-                "anthropic-ratelimit-requests-remaining",
-                Remaining(Requests),
-            ),
+            ("anthropic-ratelimit-requests-remaining", Remaining(Requests)),
             ("anthropic-ratelimit-requests-reset", Reset(Requests)),
             ("anthropic-ratelimit-tokens-remaining", Remaining(Tokens)),
             ("anthropic-ratelimit-tokens-reset", Reset(Tokens)),
@@ -246,9 +240,7 @@ impl Reading {
         let asked = self.retry_after_ms.or(self.retry_after);
         Hints {
             // Some limiters put `Retry-After` on every answer; on a success it asks for nothing.
-            retry_after: asked
-                .filter(|_| status >= 300)
-                .or(refill.map(|it| it.reset)),
+            retry_after: asked.filter(|_| status >= 300).or(refill.map(|it| it.reset)),
             should_retry: self.should_retry,
             allowance: self.tightest,
             quota_spent: status == 402,
@@ -267,9 +259,9 @@ fn retry_after(value: &str, sent: SystemTime) -> Option<Duration> {
     match moment(value) {
         Some(at) => at.duration_since(sent).ok(),
         // Clients join repeated headers with commas.
-        None => value.split(',').try_fold(Duration::ZERO, |longest, part| {
-            Some(longest.max(seconds(part.trim())?))
-        }),
+        None => value
+            .split(',')
+            .try_fold(Duration::ZERO, |longest, part| Some(longest.max(seconds(part.trim())?))),
     }
 }
 

@@ -66,14 +66,8 @@ impl Redactor {
             secrets.extend(set.secrets.iter().cloned());
             earlier = set.earlier.clone();
         }
-        let known = Known {
-            secrets,
-            earlier,
-            searcher: OnceLock::new(),
-        };
-        Redactor {
-            known: Some(Arc::new(known)),
-        }
+        let known = Known { secrets, earlier, searcher: OnceLock::new() };
+        Redactor { known: Some(Arc::new(known)) }
     }
 
     /// A redactor that also hides the secrets in `url`, in case a server echoes them.
@@ -161,20 +155,13 @@ impl Redactor {
     /// Secrets are found before the cut is made, so none is left half shown.
     pub fn excerpt(&self, body: &[u8], limit: usize) -> String {
         // Room for the rest of a secret that starts before the cut, with every byte escaped.
-        let longest = self
-            .sets()
-            .flat_map(|set| &set.secrets)
-            .map(String::len)
-            .max();
+        let longest = self.sets().flat_map(|set| &set.secrets).map(String::len).max();
         let window = limit.saturating_add(4096 + 16 * longest.unwrap_or(0));
         let text = String::from_utf8_lossy(&body[..body.len().min(window)]);
         let cut = text.floor_char_boundary(limit);
         let shown = mask(&text, cut, self.spans(&text, Syntax::Prose));
         let words = shown.split(|c: char| c.is_whitespace() || c.is_control());
-        let mut line = words
-            .filter(|w| !w.is_empty())
-            .collect::<Vec<_>>()
-            .join(" ");
+        let mut line = words.filter(|w| !w.is_empty()).collect::<Vec<_>>().join(" ");
         if !text[cut..].trim().is_empty() {
             line.push('…');
         }
@@ -226,10 +213,7 @@ impl Redactor {
     fn find_known(&self, text: &[u8], spans: &mut Vec<Span>) {
         let in_word = |at: usize| text.get(at).is_some_and(u8::is_ascii_alphanumeric);
         for set in self.sets() {
-            let found = set
-                .searcher()
-                .find_overlapping_iter(text)
-                .map(|it| it.range());
+            let found = set.searcher().find_overlapping_iter(text).map(|it| it.range());
             spans.extend(found.filter(|span| {
                 span.len() >= SHORTEST_INSIDE_A_WORD
                     || !(in_word(span.start.wrapping_sub(1)) || in_word(span.end))

@@ -32,9 +32,7 @@ pub(super) fn layers(text: &[u8]) -> impl Iterator<Item = Layer> {
     const KINDS: [(u8, Reader); 3] = [(b'%', percent), (b'\\', backslash), (b'&', entity)];
     let any = memchr::memchr3(b'%', b'\\', b'&', text).is_some();
     let kinds = if any { &KINDS[..] } else { &[] };
-    kinds
-        .iter()
-        .filter_map(|&(mark, read)| undo(text, mark, read))
+    kinds.iter().filter_map(|&(mark, read)| undo(text, mark, read))
 }
 
 fn undo(text: &[u8], mark: u8, read: Reader) -> Option<Layer> {
@@ -43,11 +41,7 @@ fn undo(text: &[u8], mark: u8, read: Reader) -> Option<Layer> {
     let mut offsets = Vec::with_capacity(text.len() + 1);
     let mut at = 0;
     while let Some(&byte) = text.get(at) {
-        let escape = if byte == mark {
-            read(&text[at..])
-        } else {
-            None
-        };
+        let escape = if byte == mark { read(&text[at..]) } else { None };
         let (meaning, length) = escape.unwrap_or((Unescaped::Byte(byte), 1));
         match meaning {
             Unescaped::Byte(byte) => plain.push(byte),
@@ -57,10 +51,7 @@ fn undo(text: &[u8], mark: u8, read: Reader) -> Option<Layer> {
         at += length;
     }
     offsets.push(text.len());
-    Some(Layer {
-        text: plain,
-        offsets,
-    })
+    Some(Layer { text: plain, offsets })
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u32> {

@@ -45,10 +45,7 @@ struct Scan<'a> {
 impl Scan<'_> {
     fn until(&self, from: usize, stop: impl Fn(u8) -> bool) -> usize {
         let rest = &self.text[from..];
-        from + rest
-            .iter()
-            .position(|&byte| stop(byte))
-            .unwrap_or(rest.len())
+        from + rest.iter().position(|&byte| stop(byte)).unwrap_or(rest.len())
     }
 
     fn ends_url(&self, byte: u8) -> bool {
@@ -57,9 +54,7 @@ impl Scan<'_> {
 
     /// The login of the URL whose authority begins at `start`, and where the host ends.
     fn authority(&self, start: usize, no_login_before: &mut usize) -> (Option<Span>, usize) {
-        let end = self.until(start, |b| {
-            matches!(b, b'/' | b'?' | b'#') || self.ends_url(b)
-        });
+        let end = self.until(start, |b| matches!(b, b'/' | b'?' | b'#') || self.ends_url(b));
         let last_at = |end: usize| memchr::memrchr(b'@', &self.text[start..end]).map(|n| start + n);
         let mut login_end = last_at(end);
         let host_start = login_end.map_or(start, |at| at + 1);
@@ -145,10 +140,8 @@ impl Scan<'_> {
         if text.len() >= 20 {
             let issued = PREFIXES.iter().any(|p| text.starts_with(p.as_bytes()));
             // A slug such as `sk-slovakia-travel-guide` has neither capitals nor digits.
-            let issued = issued
-                && text
-                    .iter()
-                    .any(|b| b.is_ascii_digit() || b.is_ascii_uppercase());
+            let issued =
+                issued && text.iter().any(|b| b.is_ascii_digit() || b.is_ascii_uppercase());
             return issued.then(|| word.start..self.until(word.end, |b| !is_word(b) && b != b'.'));
         }
         let is_scheme = text.eq_ignore_ascii_case(b"bearer") || text == b"Basic";
@@ -156,9 +149,7 @@ impl Scan<'_> {
             let start = word.end + 1;
             let end = self.until(start, |byte| !is_token(byte) && byte != b'=');
             // "Bearer token" and "Basic authentication" are prose.
-            let token = self.text[start..end]
-                .strip_suffix(b".")
-                .unwrap_or(&self.text[start..end]);
+            let token = self.text[start..end].strip_suffix(b".").unwrap_or(&self.text[start..end]);
             let is_prose = token.iter().skip(1).all(u8::is_ascii_lowercase) && token.len() < 16;
             return (!is_prose).then_some(start..end);
         }
@@ -211,9 +202,7 @@ pub(super) fn is_secret_name(name: &[u8]) -> bool {
         "authentication",
     ];
     words(name).any(|word| {
-        WORDS
-            .iter()
-            .any(|it| word.eq_ignore_ascii_case(it.as_bytes()))
+        WORDS.iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()))
             || ENDINGS.iter().any(|it| ends_with(word, it.as_bytes()))
     })
 }
@@ -222,9 +211,7 @@ pub(super) fn is_secret_name(name: &[u8]) -> bool {
 fn is_identifier(name: &[u8]) -> bool {
     const WORDS: &[&str] = &["id", "ids", "uuid", "guid", "sha", "commit", "sku"];
     let last = words(name).last().unwrap_or_default();
-    WORDS
-        .iter()
-        .any(|it| last.eq_ignore_ascii_case(it.as_bytes()))
+    WORDS.iter().any(|it| last.eq_ignore_ascii_case(it.as_bytes()))
 }
 
 /// Whether `token` looks generated rather than written.

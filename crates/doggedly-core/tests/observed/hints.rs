@@ -34,10 +34,7 @@ fn retry_after_is_read_in_every_form() {
         ("Saturday, 02-Jan-27 08:00:30 GMT", ms(30_000)),
         ("Sat Jan  2 08:00:30 2027", ms(30_000)),
         ("2027-01-02T08:00:30Z", ms(30_000)),
-        (
-            "99999999999999999999999",
-            Some(Duration::from_secs(u64::MAX)),
-        ),
+        ("99999999999999999999999", Some(Duration::from_secs(u64::MAX))),
         ("Sat, 02 Jan 2027 07:00:00 GMT", None),
         ("-3", None),
         ("soon", None),
@@ -94,25 +91,15 @@ fn resets_are_read_in_every_form() {
         ("2027-01-02T08:00:05Z", 6000),
         ("Sat, 02 Jan 2027 08:00:05 GMT", 6000),
     ] {
-        let headers = [
-            ("x-rate-limit-reset", value),
-            ("x-rate-limit-remaining", "3.0"),
-        ];
-        assert_eq!(
-            read(200, &headers).allowance,
-            allowance(3, millis),
-            "{value}"
-        );
+        let headers = [("x-rate-limit-reset", value), ("x-rate-limit-remaining", "3.0")];
+        assert_eq!(read(200, &headers).allowance, allowance(3, millis), "{value}");
     }
 }
 
 #[test]
 fn the_limit_that_runs_out_first_is_kept() {
     let listed = r#""day";r=900;t=80000, "min";r=4;t=20, "bad";r=-1;t=1, "burst";r=4;t=1"#;
-    assert_eq!(
-        read(200, &[("RateLimit", listed)]).allowance,
-        allowance(4, 20_000)
-    );
+    assert_eq!(read(200, &[("RateLimit", listed)]).allowance, allowance(4, 20_000));
     let earlier_draft = [("RateLimit", "limit=10, remaining=2, reset=5")];
     assert_eq!(read(200, &earlier_draft).allowance, allowance(2, 5000));
 
@@ -131,27 +118,15 @@ fn the_limit_that_runs_out_first_is_kept() {
 
 #[test]
 fn the_server_may_say_whether_to_retry() {
-    assert_eq!(
-        read(500, &[("x-should-retry", "false")]).should_retry,
-        Some(false)
-    );
-    assert_eq!(
-        read(400, &[("Stripe-Should-Retry", "True")]).should_retry,
-        Some(true)
-    );
-    assert_eq!(
-        read(500, &[("x-should-retry", "perhaps")]).should_retry,
-        None
-    );
+    assert_eq!(read(500, &[("x-should-retry", "false")]).should_retry, Some(false));
+    assert_eq!(read(400, &[("Stripe-Should-Retry", "True")]).should_retry, Some(true));
+    assert_eq!(read(500, &[("x-should-retry", "perhaps")]).should_retry, None);
 }
 
 #[test]
 fn a_spent_quota_is_told_from_throttling() {
-    let spent = |status, body: &str| {
-        read(status, &[])
-            .with_body(status, body.as_bytes())
-            .quota_spent
-    };
+    let spent =
+        |status, body: &str| read(status, &[]).with_body(status, body.as_bytes()).quota_spent;
     assert!(spent(429, r#"{"error":{"type":"insufficient_quota"}}"#));
     assert!(spent(403, r#"{"reason":"dailyLimitExceeded"}"#));
     assert!(spent(402, ""));

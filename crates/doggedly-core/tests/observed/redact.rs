@@ -12,39 +12,18 @@ fn urls_lose_their_logins_and_secret_values() {
         ("https://CANARY@h", "https://***@h"),
         ("redis://:CAN@ARY@h:6379/0", "redis://***@h:6379/0"),
         ("postgres://u:CAN/A#RY@h/db", "postgres://***@h/db"),
-        (
-            "postgres://h/db?password=CAN ARY",
-            "postgres://h/db?password=***",
-        ),
-        (
-            "http://h/?token=CANARY&page=2",
-            "http://h/?token=***&page=2",
-        ),
-        (
-            "http://h/?a=1&apiKey=CANARY#top",
-            "http://h/?a=1&apiKey=***#top",
-        ),
-        (
-            "http://h/?X-Amz-Signature=CANARY",
-            "http://h/?X-Amz-Signature=***",
-        ),
+        ("postgres://h/db?password=CAN ARY", "postgres://h/db?password=***"),
+        ("http://h/?token=CANARY&page=2", "http://h/?token=***&page=2"),
+        ("http://h/?a=1&apiKey=CANARY#top", "http://h/?a=1&apiKey=***#top"),
+        ("http://h/?X-Amz-Signature=CANARY", "http://h/?X-Amz-Signature=***"),
         ("http://h/?auth[user]=CANARY", "http://h/?auth[user]=***"),
         ("http://h/?%74oken=CANARY", "http://h/?%74oken=***"),
-        (
-            "http://h/#access_token=CANARY",
-            "http://h/#access_token=***",
-        ),
+        ("http://h/#access_token=CANARY", "http://h/#access_token=***"),
         ("http://h/a;jsessionid=CANARY", "http://h/a;jsessionid=***"),
-        (
-            "http://h/?x=9f86d081884c7d659a2feaa0c55ad015",
-            "http://h/?x=***",
-        ),
+        ("http://h/?x=9f86d081884c7d659a2feaa0c55ad015", "http://h/?x=***"),
         ("http://h/?x=Zk3vQ9tLw2XbR7mN", "http://h/?x=***"),
         ("http://h/eyJhbGciOiJIUzI1NiJ9.e30.c2ln/x", "http://h/***/x"),
-        (
-            "http://h/?to=%2Fin%3Ftoken%3DCANARY&b=1",
-            "http://h/?to=%2Fin%3Ftoken%3D***&b=1",
-        ),
+        ("http://h/?to=%2Fin%3Ftoken%3DCANARY&b=1", "http://h/?to=%2Fin%3Ftoken%3D***&b=1"),
     ] {
         assert_eq!(Redactor::new().url(url), shown);
     }
@@ -61,41 +40,20 @@ fn harmless_urls_are_not_even_copied() {
         "https://h/sk-slovakia-travel-guide?slug=best-laptops-of-2026-reviewed",
         "https://h/?since=2027-01-02T08:00:00Z&n=12345678901234567890123456789012345",
     ] {
-        assert!(
-            matches!(redactor.url(url), Cow::Borrowed(same) if same == url),
-            "{url}"
-        );
+        assert!(matches!(redactor.url(url), Cow::Borrowed(same) if same == url), "{url}");
     }
 }
 
 #[test]
 fn messages_lose_what_looks_secret_and_keep_the_rest() {
     for (text, shown) in [
-        (
-            "GET http://u:p@h/?key=CANARY failed",
-            "GET http://***@h/?key=*** failed",
-        ),
-        (
-            "http://a:1,http://u:CANARY@b:2",
-            "http://a:1,http://***@b:2",
-        ),
-        (
-            r#"{"password": "CAN\"ARY", "code": 7}"#,
-            r#"{"password": "***", "code": 7}"#,
-        ),
-        (
-            r#"{"body":"{\"token\":\"CANARY\"}"}"#,
-            r#"{"body":"{\"token\":\"***\"}"}"#,
-        ),
-        (
-            "Authorization: Token CANARY\nHost: h",
-            "Authorization: ***\nHost: h",
-        ),
+        ("GET http://u:p@h/?key=CANARY failed", "GET http://***@h/?key=*** failed"),
+        ("http://a:1,http://u:CANARY@b:2", "http://a:1,http://***@b:2"),
+        (r#"{"password": "CAN\"ARY", "code": 7}"#, r#"{"password": "***", "code": 7}"#),
+        (r#"{"body":"{\"token\":\"CANARY\"}"}"#, r#"{"body":"{\"token\":\"***\"}"}"#),
+        ("Authorization: Token CANARY\nHost: h", "Authorization: ***\nHost: h"),
         ("Cookie: a=CANARY; b=CANARY", "Cookie: ***"),
-        (
-            "host=h password=CANARY user=u",
-            "host=h password=*** user=u",
-        ),
+        ("host=h password=CANARY user=u", "host=h password=*** user=u"),
         ("refused Bearer CANARY today", "refused Bearer *** today"),
         ("bad key sk-proj-abc123abc123abc123", "bad key ***"),
         ("a Bearer token is required", "a Bearer token is required"),
@@ -107,20 +65,11 @@ fn messages_lose_what_looks_secret_and_keep_the_rest() {
 #[test]
 fn credential_headers_are_hidden_whole() {
     let redactor = Redactor::new();
-    for name in [
-        "Authorization",
-        "proxy-authorization",
-        "Set-Cookie",
-        "X-API-Key",
-        "X-Auth",
-    ] {
+    for name in ["Authorization", "proxy-authorization", "Set-Cookie", "X-API-Key", "X-Auth"] {
         assert_eq!(redactor.header(name, "CANARY"), "***", "{name}");
     }
     assert_eq!(redactor.header("Accept", "text/html"), "text/html");
-    assert_eq!(
-        redactor.header("Referer", "http://h/?sig=1"),
-        "http://h/?sig=***"
-    );
+    assert_eq!(redactor.header("Referer", "http://h/?sig=1"), "http://h/?sig=***");
 }
 
 #[test]
@@ -147,9 +96,7 @@ fn a_short_secret_is_hidden_only_where_it_stands_alone() {
 
 #[test]
 fn overlapping_secrets_leave_nothing_between_them() {
-    let redactor = Redactor::new()
-        .with_secrets(["abcdefgh"])
-        .with_secrets(["efghijkl"]);
+    let redactor = Redactor::new().with_secrets(["abcdefgh"]).with_secrets(["efghijkl"]);
     assert_eq!(redactor.text("<abcdefghijkl>"), "<***>");
 }
 
@@ -164,23 +111,14 @@ fn secrets_added_one_by_one_are_all_kept() {
 #[test]
 fn data_loses_known_values_only() {
     let redactor = Redactor::new().with_secrets(["CANARY"]);
-    assert_eq!(
-        redactor.known(r#"{"key":"a","b":"CANARY"}"#),
-        r#"{"key":"a","b":"***"}"#
-    );
+    assert_eq!(redactor.known(r#"{"key":"a","b":"CANARY"}"#), r#"{"key":"a","b":"***"}"#);
 }
 
 #[test]
 fn an_excerpt_is_redacted_before_it_is_cut() {
     let redactor = Redactor::new().with_secrets(["CANARY-CANARY"]);
-    assert_eq!(
-        redactor.excerpt(b"bad: CANARY-CANARY, sorry", 9),
-        "bad: ***…"
-    );
-    assert_eq!(
-        redactor.excerpt(b"a\r\n\x1b[2Jb \xff\n", 100),
-        "a [2Jb \u{fffd}"
-    );
+    assert_eq!(redactor.excerpt(b"bad: CANARY-CANARY, sorry", 9), "bad: ***…");
+    assert_eq!(redactor.excerpt(b"a\r\n\x1b[2Jb \xff\n", 100), "a [2Jb \u{fffd}");
     assert_eq!(redactor.excerpt("ééé".as_bytes(), 3), "é…");
 }
 

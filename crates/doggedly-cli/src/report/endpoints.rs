@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::read::Try;
+use doggedly_core::Record;
+
 use super::tally::{Tally, entry};
 
 const MAX_ENDPOINTS: usize = 100;
@@ -19,30 +20,18 @@ pub struct Endpoints {
 
 impl Default for Endpoints {
     fn default() -> Self {
-        Self {
-            tallies: BTreeMap::new(),
-            depth: MAX_DEPTH,
-            name: String::new(),
-        }
+        Self { tallies: BTreeMap::new(), depth: MAX_DEPTH, name: String::new() }
     }
 }
 
 impl Endpoints {
-    pub fn add(&mut self, record: &Try) {
-        let endpoint = record
-            .endpoint
-            .as_ref()
-            .map_or("(none)", |endpoint| &endpoint.0);
-        generalise(endpoint, self.depth, &mut self.name);
+    pub fn add(&mut self, record: &Record) {
+        generalise(&record.endpoint, self.depth, &mut self.name);
         if let Some(tally) = self.tallies.get_mut(&self.name) {
             return tally.add(record);
         }
         let full = self.depth == 0 && self.tallies.len() >= MAX_ENDPOINTS;
-        entry(
-            &mut self.tallies,
-            if full { "(other hosts)" } else { &self.name },
-        )
-        .add(record);
+        entry(&mut self.tallies, if full { "(other hosts)" } else { &self.name }).add(record);
         while self.tallies.len() > MAX_ENDPOINTS && self.depth > 0 {
             self.depth -= 1;
             for (endpoint, tally) in std::mem::take(&mut self.tallies) {
@@ -73,10 +62,6 @@ fn generalise(endpoint: &str, depth: usize, name: &mut String) {
 /// A number, or a hash or UUID; `v2` and `oauth2` are neither.
 fn is_id(segment: &str) -> bool {
     let digits = segment.bytes().filter(u8::is_ascii_digit).count();
-    let hexadecimal = || {
-        segment
-            .bytes()
-            .all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
-    };
+    let hexadecimal = || segment.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     digits > 0 && (digits == segment.len() || (segment.len() >= 16 && hexadecimal()))
 }

@@ -149,10 +149,7 @@ impl Page {
     }
 
     pub fn chart(&mut self, chart: &Chart) -> anyhow::Result<&mut Self> {
-        self.add(format_args!(
-            "<figure><figcaption><b>{}</b>",
-            escape(chart.title)
-        ));
+        self.add(format_args!("<figure><figcaption><b>{}</b>", escape(chart.title)));
         for (series, RGBColor(r, g, b)) in chart.series.iter().zip(COLOURS.iter().cycle()) {
             let name = escape(&series.name);
             self.add(format_args!(

@@ -9,12 +9,13 @@ mod tally;
 mod timeline;
 mod views;
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use doggedly_http::client::text;
 
+use crate::common::{exit, quiet_if_closed};
 use summary::Summary;
 
 const EXAMPLES: &str = "\
@@ -39,16 +40,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
-    if let Some(page) = args
-        .html
-        .as_deref()
-        .and_then(|page| page.canonicalize().ok())
+    if let Some(page) = args.html.as_deref().and_then(|page| page.canonicalize().ok())
         && args.log.canonicalize().is_ok_and(|log| log == page)
     {
-        bail!(
-            "--html would overwrite the log {}; name another file",
-            args.log.display()
-        );
+        bail!("--html would overwrite the log {}; name another file", args.log.display());
     }
     let (name, source): (_, Box<dyn Read>) = if args.log == Path::new("-") {
         ("stdin".to_owned(), Box::new(io::stdin().lock()))
@@ -61,28 +56,17 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let torn = read::each_try(text::decode(source, None), |record| summary.add(record))
         .context(name.clone())?;
     if let Some(read::Torn { lines, first }) = torn {
-        let others = if lines > 1 {
-            format!(" and {} more", lines - 1)
-        } else {
-            String::new()
-        };
+        let others = if lines > 1 { format!(" and {} more", lines - 1) } else { String::new() };
         eprintln!("doggedly: {name}: left out line {first}{others}: cut short or damaged");
     }
 
     if let Some(path) = &args.html {
-        let log_name = args
-            .log
-            .file_name()
-            .filter(|_| name != "stdin")
-            .map(|name| name.to_string_lossy());
+        let log_name =
+            args.log.file_name().filter(|_| name != "stdin").map(|name| name.to_string_lossy());
         let page = views::html(&summary, log_name.as_deref().unwrap_or(&name))?;
         std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let view = if args.json { views::json } else { views::text };
-    match view(&summary, &mut io::stdout().lock()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write the report")
-        }
-        _ => Ok(0),
-    }
+    quiet_if_closed(view(&summary, &mut io::stdout().lock())).context("cannot write the report")?;
+    Ok(exit::DONE)
 }

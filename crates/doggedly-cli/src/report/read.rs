@@ -4,43 +4,12 @@ use std::borrow::Cow;
 use std::io::{BufRead, Read};
 
 use anyhow::bail;
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use doggedly_core::Record;
 
 /// Far above any real record, whose longest part is a URL.
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
 const ADVICE: &str = "give `report` a file that --log wrote";
-
-/// Text that is borrowed from its line unless it holds an escape, also inside an `Option`.
-#[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
-
-/// What a report uses of a record.
-#[derive(Deserialize)]
-pub struct Try<'a> {
-    #[serde(deserialize_with = "timestamp")]
-    pub time: jiff::Timestamp,
-    #[serde(borrow)]
-    pub chain: Cow<'a, str>,
-    pub endpoint: Option<Text<'a>>,
-    pub filters: Option<&'a RawValue>,
-    pub status: Option<u16>,
-    pub error_type: Option<Text<'a>>,
-    pub attempt: u64,
-    pub wait_ms: Option<f64>,
-    pub result_count: Option<u64>,
-    pub elapsed_ms: Option<f64>,
-    #[serde(borrow)]
-    pub final_state: Cow<'a, str>,
-    pub proxy: Option<Text<'a>>,
-    pub region: Option<Text<'a>>,
-}
-
-fn timestamp<'de, D: Deserializer<'de>>(from: D) -> Result<jiff::Timestamp, D::Error> {
-    let unreadable = |_| serde::de::Error::custom("`time` is not like 2027-01-02T09:30:00Z");
-    Text::deserialize(from)?.0.parse().map_err(unreadable)
-}
 
 /// Records that were cut short, as a kill or a full disk leaves them.
 pub struct Torn {
@@ -51,17 +20,14 @@ pub struct Torn {
 /// Shows `visit` every whole record.
 pub fn each_try(
     mut log: impl BufRead,
-    mut visit: impl FnMut(&Try),
+    mut visit: impl FnMut(&Record),
 ) -> anyhow::Result<Option<Torn>> {
     let mut buffer = Vec::new();
     let mut torn = None;
     let mut any_whole = false;
     for number in 1.. {
         buffer.clear();
-        let length = log
-            .by_ref()
-            .take(MAX_LINE_BYTES)
-            .read_until(b'\n', &mut buffer)? as u64;
+        let length = log.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut buffer)? as u64;
         if length == 0 {
             break;
         }
@@ -84,25 +50,17 @@ pub fn each_try(
         if !line.starts_with('{') {
             bail!("line {number} is not a JSON object; {ADVICE}");
         }
-        match serde_json::from_str(line) {
+        match Record::from_line(line) {
             Ok(record) => {
                 any_whole = true;
                 visit(&record);
             }
             Err(error) if error.is_data() => {
                 let cause = error.to_string();
-                let cause = cause
-                    .rsplit_once(" at line ")
-                    .map_or(&*cause, |(cause, _)| cause);
+                let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
                 bail!("line {number} is not the record of a try ({cause}); {ADVICE}");
             }
-            Err(_) => {
-                torn.get_or_insert(Torn {
-                    lines: 0,
-                    first: number,
-                })
-                .lines += 1
-            }
+            Err(_) => torn.get_or_insert(Torn { lines: 0, first: number }).lines += 1,
         }
     }
     match torn {

@@ -1,34 +1,32 @@
 //! What a log adds up to. The chains share no statistic.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
-use jiff::Timestamp;
+use doggedly_core::{Chain, FinalState, Record};
 use serde::Serialize;
-use serde_json::{Map, Value};
 
 use super::endpoints::Endpoints;
-use super::read::Try;
 use super::tally::{Tally, entry};
 use super::timeline::Timeline;
 
-pub const EXTRACTION: &str = "extraction";
 
 /// Values shown for one filter.
 const MAX_FILTER_VALUES: usize = 20;
 
 #[derive(Default)]
 pub struct Summary {
-    pub target: Chain,
-    pub extraction: Chain,
+    pub target: Totals,
+    pub extraction: Totals,
     /// The earliest and the latest try.
-    pub period: Option<(Timestamp, Timestamp)>,
+    pub period: Option<(SystemTime, SystemTime)>,
 }
 
 impl Summary {
-    pub fn add(&mut self, record: &Try) {
+    pub fn add(&mut self, record: &Record) {
         let (first, last) = self.period.unwrap_or((record.time, record.time));
         self.period = Some((first.min(record.time), last.max(record.time)));
-        if record.chain == EXTRACTION {
+        if record.chain == Chain::Extraction {
             self.extraction.add(record);
             self.extraction.add_filters(record);
         } else {
@@ -37,15 +35,14 @@ impl Summary {
     }
 
     /// The chains that saw a try, by name.
-    pub fn chains(&self) -> impl Iterator<Item = (&'static str, &Chain)> {
-        let both = [("target", &self.target), (EXTRACTION, &self.extraction)];
-        both.into_iter()
-            .filter(|(_, chain)| !chain.endpoints.tallies.is_empty())
+    pub fn chains(&self) -> impl Iterator<Item = (Chain, &Totals)> {
+        let both = [(Chain::Target, &self.target), (Chain::Extraction, &self.extraction)];
+        both.into_iter().filter(|(_, chain)| !chain.endpoints.tallies.is_empty())
     }
 }
 
 #[derive(Default)]
-pub struct Chain {
+pub struct Totals {
     pub endpoints: Endpoints,
     pub timeline: Timeline,
     pub filters: BTreeMap<String, BTreeSet<String>>,
@@ -60,43 +57,33 @@ pub struct Traffic {
     pub done: u64,
 }
 
-impl Chain {
-    fn add(&mut self, record: &Try) {
+impl Totals {
+    fn add(&mut self, record: &Record) {
         self.endpoints.add(record);
         self.timeline.add(record);
-        for (breakdown, name) in [
-            (&mut self.proxies, &record.proxy),
-            (&mut self.regions, &record.region),
-        ] {
+        for (breakdown, name) in
+            [(&mut self.proxies, &record.proxy), (&mut self.regions, &record.region)]
+        {
             if let Some(name) = name {
-                let traffic = entry(breakdown, &name.0);
+                let traffic = entry(breakdown, name);
                 traffic.requests += 1;
-                traffic.done += u64::from(record.final_state == "done");
+                traffic.done += u64::from(record.final_state == FinalState::Done);
             }
         }
     }
 
-    fn add_filters(&mut self, record: &Try) {
-        let filters = record
-            .filters
-            .and_then(|raw| serde_json::from_str::<Map<_, _>>(raw.get()).ok());
-        for (name, value) in filters.unwrap_or_default() {
-            let values = entry(&mut self.filters, &name);
+    fn add_filters(&mut self, record: &Record) {
+        for (name, value) in &record.filters {
+            let values = entry(&mut self.filters, name);
             if values.len() < MAX_FILTER_VALUES {
-                values.insert(match value {
-                    Value::String(text) => text,
-                    other => other.to_string(),
-                });
+                values.insert(value.clone());
             }
         }
     }
 
     pub fn total(&self) -> Tally {
         let mut total = Tally::default();
-        self.endpoints
-            .tallies
-            .values()
-            .for_each(|tally| total.merge(tally));
+        self.endpoints.tallies.values().for_each(|tally| total.merge(tally));
         total
     }
 

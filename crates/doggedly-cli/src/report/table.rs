@@ -13,8 +13,7 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.0
-            .push(cells.into_iter().map(|cell| printable(&cell)).collect());
+        self.0.push(cells.into_iter().map(|cell| printable(&cell)).collect());
     }
 
     /// The header, then the rows.

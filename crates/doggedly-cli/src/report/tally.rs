@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use doggedly_core::{FinalState, Record};
 use hdrhistogram::Histogram;
 use serde::Serialize;
-
-use super::read::Try;
 
 /// The most names that one breakdown keeps, so that memory does not grow with the log.
 const MAX_NAMES: usize = 10_000;
@@ -15,11 +14,7 @@ pub fn entry<'m, T: Default>(map: &'m mut BTreeMap<String, T>, name: &str) -> &'
     if map.contains_key(name) {
         return map.get_mut(name).expect("just found");
     }
-    let name = if map.len() < MAX_NAMES {
-        name
-    } else {
-        "(others)"
-    };
+    let name = if map.len() < MAX_NAMES { name } else { "(others)" };
     map.entry(name.to_owned()).or_default()
 }
 
@@ -36,38 +31,34 @@ pub struct Tally {
     pub reasons: BTreeMap<String, u64>,
     pub statuses: BTreeMap<u16, u64>,
     pub result_count: u64,
-    pub wait_ms: f64,
+    pub wait_ms: u64,
     #[serde(skip)]
     pub latency: Latency,
 }
 
 impl Tally {
-    pub fn add(&mut self, record: &Try) {
+    pub fn add(&mut self, record: &Record) {
         self.requests += 1;
-        match &*record.final_state {
-            "done" => {
+        match record.final_state {
+            FinalState::Done => {
                 self.done += 1;
                 self.first_try += u64::from(record.attempt <= 1);
                 self.recovered += u64::from(record.attempt > 1);
             }
-            "retry" => self.wait_ms += record.wait_ms.unwrap_or(0.0),
-            reason => {
+            FinalState::Retry => self.wait_ms = self.wait_ms.saturating_add(record.wait_ms),
+            FinalState::Stopped(reason) => {
                 self.failed += 1;
-                *entry(&mut self.reasons, reason) += 1;
+                *entry(&mut self.reasons, reason.as_str()) += 1;
             }
         }
         if let Some(kind) = &record.error_type {
-            *entry(&mut self.kinds, &kind.0) += 1;
+            *entry(&mut self.kinds, kind.as_str()) += 1;
         }
         if let Some(status) = record.status {
             *self.statuses.entry(status).or_default() += 1;
         }
-        self.result_count = self
-            .result_count
-            .saturating_add(record.result_count.unwrap_or(0));
-        if let Some(elapsed) = record.elapsed_ms {
-            self.latency.add(elapsed);
-        }
+        self.result_count = self.result_count.saturating_add(record.result_count.unwrap_or(0));
+        self.latency.add(record.elapsed_ms);
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -76,10 +67,8 @@ impl Tally {
         self.first_try += other.first_try;
         self.recovered += other.recovered;
         self.failed += other.failed;
-        for (ours, theirs) in [
-            (&mut self.kinds, &other.kinds),
-            (&mut self.reasons, &other.reasons),
-        ] {
+        for (ours, theirs) in [(&mut self.kinds, &other.kinds), (&mut self.reasons, &other.reasons)]
+        {
             for (name, count) in theirs {
                 *entry(ours, name) += count;
             }
@@ -88,7 +77,7 @@ impl Tally {
             *self.statuses.entry(*status).or_default() += count;
         }
         self.result_count = self.result_count.saturating_add(other.result_count);
-        self.wait_ms += other.wait_ms;
+        self.wait_ms = self.wait_ms.saturating_add(other.wait_ms);
         self.latency.0 += &other.latency.0;
     }
 
@@ -111,18 +100,14 @@ impl Default for Latency {
 
 impl Latency {
     /// A year, beyond which a duration is nonsense and would only cost memory.
-    const LONGEST_MS: f64 = 365.0 * 86_400e3;
+    const LONGEST_MS: u64 = 365 * 86_400_000;
 
-    fn add(&mut self, milliseconds: f64) {
-        self.0 += (milliseconds.min(Self::LONGEST_MS) * 1e3).round() as u64;
+    fn add(&mut self, milliseconds: u64) {
+        self.0 += milliseconds.min(Self::LONGEST_MS);
     }
 
     /// Milliseconds within which this percentage of tries ended.
-    pub fn percentile(&self, percent: f64) -> Option<f64> {
-        let micros = self
-            .0
-            .median_equivalent(self.0.value_at_percentile(percent));
-        let unit = 10_u64.pow(micros.checked_ilog10().unwrap_or(0).saturating_sub(2));
-        (!self.0.is_empty()).then(|| ((micros + unit / 2) / unit * unit) as f64 / 1e3)
+    pub fn percentile(&self, percent: f64) -> u64 {
+        self.0.lowest_equivalent(self.0.value_at_percentile(percent))
     }
 }

@@ -1,9 +1,11 @@
 //! Tries over time, in slots that widen as the log's span grows.
 
 use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
+
+use doggedly_core::{FinalState, Record};
 
 use super::html::Series;
-use super::read::Try;
 
 const MAX_SLOTS: i64 = 160;
 
@@ -17,22 +19,18 @@ pub struct Timeline {
 
 impl Default for Timeline {
     fn default() -> Self {
-        Self {
-            slot_ms: 25,
-            slots: BTreeMap::new(),
-        }
+        Self { slot_ms: 25, slots: BTreeMap::new() }
     }
 }
 
 impl Timeline {
-    pub fn add(&mut self, record: &Try) {
-        let slot = self
-            .slots
-            .entry(record.time.as_millisecond().div_euclid(self.slot_ms))
-            .or_default();
+    pub fn add(&mut self, record: &Record) {
+        let millis = record.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+        let slot =
+            self.slots.entry(millis.div_euclid(self.slot_ms)).or_default();
         slot[0] += 1;
-        slot[if record.final_state == "done" { 1 } else { 2 }] += 1;
-        while self.span().count() as i64 > MAX_SLOTS {
+        slot[if record.final_state == FinalState::Done { 1 } else { 2 }] += 1;
+        while self.span().end - self.span().start > MAX_SLOTS {
             self.slot_ms *= 2;
             for (index, counts) in std::mem::take(&mut self.slots) {
                 let wider = self.slots.entry(index.div_euclid(2)).or_default();
@@ -64,18 +62,8 @@ impl Timeline {
                     count as f64 / slot_seconds,
                 )
             };
-            Series {
-                name: name.to_owned(),
-                points: span.clone().map(point).collect(),
-            }
+            Series { name: name.to_owned(), points: span.clone().map(point).collect() }
         };
-        (
-            unit,
-            [
-                series(0, "sent"),
-                series(1, "succeeded"),
-                series(2, "failed"),
-            ],
-        )
+        (unit, [series(0, "sent"), series(1, "succeeded"), series(2, "failed")])
     }
 }

@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use doggedly_core::Chain;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
 use super::html::{Chart, Page, Series};
-use super::summary::{Chain, EXTRACTION, Summary, Traffic};
-use super::table::{Table, decimal, printable};
+use super::summary::{Summary, Totals, Traffic};
+use super::table::{Table, printable};
 use super::tally::Tally;
 
 /// Rows shown of a long list of proxies or regions. JSON has them all.
@@ -21,13 +22,10 @@ pub fn text(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
         let total = chain.total();
         writeln!(out, "\n{}", title(name))?;
         let mut lines = figures(name, &total);
-        for (label, counts) in [
-            ("failed tries", &total.kinds),
-            ("reasons to stop", &total.reasons),
-        ] {
-            let each = ranked(counts)
-                .into_iter()
-                .map(|(name, n)| format!("{} {name}", HumanCount(n)));
+        for (label, counts) in [("failed tries", &total.kinds), ("reasons to stop", &total.reasons)]
+        {
+            let each =
+                ranked(counts).into_iter().map(|(name, n)| format!("{} {name}", HumanCount(n)));
             lines.push((label, each.collect::<Vec<_>>().join(", ")));
         }
         lines.push(("filters", filters(chain)));
@@ -56,7 +54,7 @@ pub fn json(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-fn object(chain: &str, endpoint: Option<&str>, tally: &Tally) -> Value {
+fn object(chain: Chain, endpoint: Option<&str>, tally: &Tally) -> Value {
     let at = |percent| tally.latency.percentile(percent);
     let mut object = json!(tally);
     object["chain"] = json!(chain);
@@ -86,10 +84,9 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
             y_label: "requests a second",
             series: &series,
         })?;
-        for (title, counts) in [
-            ("Failed tries by kind", &total.kinds),
-            ("Failed jobs by reason", &total.reasons),
-        ] {
+        for (title, counts) in
+            [("Failed tries by kind", &total.kinds), ("Failed jobs by reason", &total.reasons)]
+        {
             if !counts.is_empty() {
                 page.bars(title, &ranked(counts));
             }
@@ -98,11 +95,9 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
             page.table(&table);
         }
         // Up to the 99th percentile, since one timeout would flatten the rest.
-        let point = |percent: u8| Some((percent.into(), total.latency.percentile(percent.into())?));
-        let series = [Series {
-            name: "one try".into(),
-            points: (0..100).filter_map(point).collect(),
-        }];
+        let point = |percent: u8| (percent.into(), total.latency.percentile(percent.into()) as f64);
+        let series =
+            [Series { name: "one try".into(), points: (0..100).map(point).collect() }];
         page.chart(&Chart {
             title: "Latency",
             x_label: "percentile",
@@ -113,32 +108,23 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
     Ok(page.finish())
 }
 
-fn title(chain: &str) -> &'static str {
-    if chain == EXTRACTION {
-        "Proxy extraction"
-    } else {
-        "Target requests"
-    }
+fn title(chain: Chain) -> &'static str {
+    if chain == Chain::Extraction { "Proxy extraction" } else { "Target requests" }
 }
 
 fn period(summary: &Summary) -> String {
     match summary.period {
         Some((first, last)) => {
-            let [first, last] = [first, last].map(|time| time.strftime("%F %T"));
+            let [first, last] = [first, last].map(|time| jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).strftime("%F %T"));
             format!("From {first} to {last} UTC")
         }
         None => "The log holds no tries.".to_owned(),
     }
 }
 
-fn figures(chain: &str, total: &Tally) -> Vec<(&'static str, String)> {
-    let counted = |count| {
-        format!(
-            "{} ({})",
-            HumanCount(count),
-            percent(total.per_finished_job(count))
-        )
-    };
+fn figures(chain: Chain, total: &Tally) -> Vec<(&'static str, String)> {
+    let counted =
+        |count| format!("{} ({})", HumanCount(count), percent(total.per_finished_job(count)));
     let mut figures = vec![
         ("done first try", counted(total.first_try)),
         ("recovered", counted(total.recovered)),
@@ -146,30 +132,20 @@ fn figures(chain: &str, total: &Tally) -> Vec<(&'static str, String)> {
         ("requests", HumanCount(total.requests).to_string()),
         ("requests per job", per_job(total)),
     ];
-    if chain == EXTRACTION {
-        figures.push((
-            "proxies received",
-            HumanCount(total.result_count).to_string(),
-        ));
+    if chain == Chain::Extraction {
+        figures.push(("proxies received", HumanCount(total.result_count).to_string()));
     }
     figures
 }
 
-fn filters(chain: &Chain) -> String {
+fn filters(chain: &Totals) -> String {
     let each = chain.filters.iter().map(|(name, values)| {
-        format!(
-            "{name}={}",
-            values
-                .iter()
-                .map(String::as_str)
-                .collect::<Vec<_>>()
-                .join("|")
-        )
+        format!("{name}={}", values.iter().map(String::as_str).collect::<Vec<_>>().join("|"))
     });
     each.collect::<Vec<_>>().join(", ")
 }
 
-fn tables(chain: &Chain) -> Vec<Table> {
+fn tables(chain: &Totals) -> Vec<Table> {
     let mut endpoints = Table::new(&[
         "endpoint",
         "requests",
@@ -190,23 +166,14 @@ fn tables(chain: &Chain) -> Vec<Table> {
         );
         row.push(per_job(tally));
         row.extend(
-            [50.0, 90.0, 99.0].map(|p| tally.latency.percentile(p).map_or("-".into(), decimal)),
+            [50.0, 90.0, 99.0].map(|p| HumanCount(tally.latency.percentile(p)).to_string()),
         );
-        row.push(
-            ranked(&tally.kinds)
-                .first()
-                .map_or("-", |(kind, _)| kind)
-                .to_owned(),
-        );
+        row.push(ranked(&tally.kinds).first().map_or("-", |(kind, _)| kind).to_owned());
         endpoints.row(row);
     }
     let breakdowns = [("region", &chain.regions), ("proxy", &chain.proxies)];
-    let used = breakdowns
-        .into_iter()
-        .filter(|(_, traffic)| !traffic.is_empty());
-    std::iter::once(endpoints)
-        .chain(used.map(|(what, traffic)| worst(what, traffic)))
-        .collect()
+    let used = breakdowns.into_iter().filter(|(_, traffic)| !traffic.is_empty());
+    std::iter::once(endpoints).chain(used.map(|(what, traffic)| worst(what, traffic))).collect()
 }
 
 fn worst(what: &str, traffic: &BTreeMap<String, Traffic>) -> Table {
@@ -225,18 +192,13 @@ fn worst(what: &str, traffic: &BTreeMap<String, Traffic>) -> Table {
 }
 
 fn ranked(counts: &BTreeMap<String, u64>) -> Vec<(&str, u64)> {
-    let mut ranked: Vec<_> = counts
-        .iter()
-        .map(|(name, count)| (name.as_str(), *count))
-        .collect();
+    let mut ranked: Vec<_> = counts.iter().map(|(name, count)| (name.as_str(), *count)).collect();
     ranked.sort_by_key(|(_, count)| Reverse(*count));
     ranked
 }
 
 fn per_job(tally: &Tally) -> String {
-    tally
-        .per_finished_job(tally.requests)
-        .map_or("-".into(), |requests| format!("{requests:.2}"))
+    tally.per_finished_job(tally.requests).map_or("-".into(), |requests| format!("{requests:.2}"))
 }
 
 /// Never rounds a few to none, or most to all.

@@ -1,0 +1,135 @@
+//! Gives every try the same stdin.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::process::Command;
+
+use bytesize::ByteSize;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use super::os;
+use super::pump::{CHUNK, Pump, Until};
+use super::spool::Spool;
+
+pub enum Input {
+    /// A terminal or a device, which each try reads for itself.
+    Live,
+    /// A file, which is wound back for each try.
+    File { file: File, start: u64 },
+    /// A pipe or a socket, which is recorded as it is read. A try's pump holds the recording.
+    Stream { recording: Option<Recording>, pump: Option<Pump<(Recording, io::Result<()>)>> },
+}
+
+impl Input {
+    pub fn new(limit: ByteSize) -> io::Result<Self> {
+        let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let kind = file.metadata()?.file_type();
+        Ok(if kind.is_fifo() || kind.is_socket() {
+            let recording = Recording { source: file, kept: Spool::new(limit), ended: false, lost: None };
+            Self::Stream { recording: Some(recording), pump: None }
+        } else if kind.is_file() || kind.is_block_device() {
+            Self::File { start: file.stream_position()?, file }
+        } else {
+            Self::Live
+        })
+    }
+
+    /// Starts the input from its beginning for a try.
+    pub fn attach(&mut self, command: &mut Command) -> io::Result<()> {
+        match self {
+            Self::Live => {}
+            Self::File { file, start } => drop(file.seek(SeekFrom::Start(*start))?),
+            Self::Stream { recording, pump } => {
+                let (reader, writer) = io::pipe()?;
+                fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+                command.stdin(reader.try_clone()?);
+                let mut recording = recording.take().expect("tries do not overlap");
+                *pump = Some(Pump::start(move |until| {
+                    let result = recording.play(reader, writer, until);
+                    (recording, result)
+                })?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a try. If the input cannot be given again, says why.
+    pub fn detach(&mut self) -> io::Result<Option<String>> {
+        let Self::Stream { recording, pump } = self else {
+            return Ok(None);
+        };
+        let (played, result) = pump.take().expect("a try was attached").finish();
+        result?;
+        Ok(recording.insert(played).lost.clone())
+    }
+}
+
+pub struct Recording {
+    source: File,
+    kept: Spool,
+    ended: bool,
+    /// Why not all that was read has been kept.
+    lost: Option<String>,
+}
+
+impl Recording {
+    /// Writes what earlier tries read, then whatever more arrives.
+    ///
+    /// At first, input is only lent: it leaves our stdin once the command has read it. Otherwise
+    /// `list | while read x; do doggedly run -- work "$x"; done` would swallow the list.
+    fn play(&mut self, mut reader: PipeReader, mut pipe: PipeWriter, until: &Until) -> io::Result<()> {
+        // At one page, the pipe is writable only when the command has emptied it.
+        let mut lending = os::resize_pipe(&pipe, 1);
+        let mut buffer = vec![0; CHUNK];
+        let (mut offset, mut unsent) = (0, 0..0);
+        while until.writable(&pipe)? {
+            if lending && offset >= CHUNK as u64 {
+                os::resize_pipe(&pipe, CHUNK);
+                lending = false;
+            }
+            if !unsent.is_empty() {
+                let sent = unless_busy(pipe.write(&buffer[unsent.clone()]))?.unwrap_or(0);
+                unsent.start += sent;
+                offset += sent as u64;
+            } else if offset < self.kept.len() {
+                unsent = 0..self.kept.read_from(offset)?.read(&mut buffer)?;
+            } else if self.ended || !until.readable(&self.source)? {
+                break;
+            } else if lending && let Some(lent) = os::lend(&self.source, &pipe, CHUNK) {
+                if !until.writable(&pipe)? {
+                    drop(pipe);
+                    let unread = io::copy(&mut reader, &mut io::sink())? as usize;
+                    return self.record(&mut buffer[..lent - unread]).map(drop);
+                }
+                offset += self.record(&mut buffer[..lent])? as u64;
+            } else {
+                unsent = 0..self.record(&mut buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads from the source, and keeps what it reads.
+    fn record(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        let Some(count) = unless_busy(self.source.read(buffer))? else {
+            return Ok(0);
+        };
+        self.ended = count == 0;
+        if self.lost.is_none() {
+            self.lost = self.kept.push(&buffer[..count]).err();
+        }
+        Ok(count)
+    }
+}
+
+fn unless_busy(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
+        result => result.map(Some),
+    }
+}

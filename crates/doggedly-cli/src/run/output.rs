@@ -1,0 +1,182 @@
+//! Where a try's output goes: straight through, or held until the try is known to have succeeded.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, PipeReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use bytesize::ByteSize;
+use nix::poll::PollFlags;
+use regex::bytes::Regex;
+
+use super::pump::{self, CHUNK, Pump, Until};
+use super::search::Search;
+use super::spool::Spool;
+
+/// More than a pipe holds: whatever comes after so many bytes was written after the try ended.
+const MOST_IN_A_PIPE: usize = 2 << 20;
+
+/// How the output of every try is treated.
+pub struct Output {
+    held: bool,
+    /// Whether stdout and stderr are one place, where their order matters.
+    merged: bool,
+    pattern: Option<Regex>,
+    limit: ByteSize,
+}
+
+fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}
+
+impl Output {
+    pub fn new(stream: bool, pattern: Option<Regex>, limit: ByteSize) -> io::Result<Self> {
+        let place = |file: File| file.metadata().map(|about| (about.dev(), about.ino()));
+        let merged = place(unbuffered(io::stdout())?)? == place(unbuffered(io::stderr())?)?;
+        Ok(Self { held: !(stream || merged || io::stdout().is_terminal()), merged, pattern, limit })
+    }
+
+    /// Connects a try. A stream that is neither held nor searched is the command's own.
+    pub fn attach(&self, command: &mut Command) -> io::Result<Vec<Pump<Relay>>> {
+        let mut pumps = Vec::new();
+        let mut relay = |destination: File, held: bool| {
+            let (source, writer) = io::pipe()?;
+            let relay = Relay {
+                source: Some(source),
+                destination,
+                held: held.then(|| Spool::new(self.limit)),
+                search: self.pattern.clone().map(Search::new),
+                released: None,
+                error: None,
+            };
+            pumps.push(Pump::start(|until| relay.run(until))?);
+            io::Result::Ok(writer)
+        };
+        let searched = self.pattern.is_some();
+        if self.held || searched {
+            let stdout = relay(unbuffered(io::stdout())?, self.held)?;
+            if self.merged {
+                command.stderr(stdout.try_clone()?);
+            } else if searched {
+                command.stderr(relay(unbuffered(io::stderr())?, false)?);
+            }
+            command.stdout(stdout);
+        }
+        Ok(pumps)
+    }
+
+    /// Whether output streams to a reader that has left, as `head` does.
+    pub fn is_unread(&self) -> bool {
+        let gone = PollFlags::POLLERR | PollFlags::POLLHUP;
+        !self.held && pump::readiness(io::stdout(), PollFlags::POLLOUT).intersects(gone)
+    }
+}
+
+/// One stream of one try.
+pub struct Relay {
+    /// Gone once the stream has ended or cannot be passed on.
+    source: Option<PipeReader>,
+    destination: File,
+    held: Option<Spool>,
+    search: Option<Search>,
+    /// Why output that should have been held was let through.
+    pub released: Option<String>,
+    error: Option<io::Error>,
+}
+
+impl Relay {
+    fn run(mut self, until: &Until) -> Self {
+        if let Err(error) = self.copy(until) {
+            // The command's next write now fails, as it would have without us.
+            self.source = None;
+            self.error = Some(error);
+        }
+        self
+    }
+
+    fn copy(&mut self, until: &Until) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK];
+        let mut late = 0;
+        while let Some(source) = &mut self.source {
+            let running = until.readable(&source)?;
+            if !running && (late > MOST_IN_A_PIPE || pump::readiness(&source, PollFlags::POLLIN).is_empty()) {
+                break;
+            }
+            match source.read(&mut buffer)? {
+                0 => self.source = None,
+                count => {
+                    late += if running { 0 } else { count };
+                    self.pass(&buffer[..count])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn pass(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if let Some(search) = &mut self.search {
+            search.feed(bytes);
+        }
+        if let Some(held) = &mut self.held {
+            let Err(why) = held.push(bytes) else {
+                return Ok(());
+            };
+            self.released = Some(why);
+            self.release()?;
+        }
+        Patient(&self.destination).write_all(bytes)
+    }
+
+    fn release(&mut self) -> io::Result<()> {
+        if let Some(mut held) = self.held.take() {
+            let mut contents = io::BufReader::with_capacity(CHUNK, held.read_from(0)?);
+            io::copy(&mut contents, &mut Patient(&self.destination))?;
+        }
+        Ok(())
+    }
+
+    pub fn matched(&self) -> bool {
+        self.search.as_ref().is_some_and(Search::found)
+    }
+
+    /// Passes on what was held: a failed try's goes to stderr.
+    pub fn deliver(mut self, succeeded: bool) -> io::Result<()> {
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
+        if !succeeded && self.held.is_some() {
+            self.destination = unbuffered(io::stderr())?;
+        }
+        self.release()?;
+        if let Some(source) = self.source {
+            // The command left a process behind, such as a daemon. We must neither wait for it nor
+            // cut off its output.
+            let mut cat = Command::new("cat");
+            cat.stdin(source).stdout(self.destination).stderr(std::process::Stdio::null());
+            std::os::unix::process::CommandExt::process_group(&mut cat, 0).spawn()?;
+        }
+        Ok(())
+    }
+}
+
+/// Waits for room in a stream that another program, as Node.js does, has made non-blocking.
+struct Patient<'a>(&'a File);
+
+impl Write for Patient<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match self.0.write(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let mut room = [nix::poll::PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)];
+                    nix::poll::poll(&mut room, nix::poll::PollTimeout::NONE)?;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

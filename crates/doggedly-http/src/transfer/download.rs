@@ -1,0 +1,234 @@
+//! A download that keeps old bytes only when the server proves that the new ones fit them.
+
+use std::io;
+use std::path::Path;
+
+use doggedly_core::{Kind, Work};
+use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE};
+use http::{HeaderValue, Method, StatusCode};
+use reqwest::Response;
+
+use super::driver::{Fault, Link, Mover, drive};
+use super::partial::{Partial, Provenance, sha256};
+use super::range::{ContentRange, Version};
+use super::state::fingerprint;
+use super::{Event, Finished, Transfer, TransferError};
+use crate::client::redirect::Hop;
+
+/// Downloads a file, which appears under its name only when it is whole and has the given hash.
+pub async fn download(
+    transfer: &Transfer<'_>,
+    destination: &Path,
+    expected: Option<[u8; 32]>,
+) -> Result<Finished, TransferError> {
+    if let Some(name) = [RANGE, IF_RANGE].iter().find(|name| transfer.headers.contains_key(*name)) {
+        return Err(TransferError::Refused(format!(
+            "the header {name} is how a download resumes; leave it out"
+        )));
+    }
+    let partial = Partial::open(destination)?;
+    if expected.is_some()
+        && sha256(destination).await.ok() == expected
+        && let Ok(about) = destination.metadata()
+    {
+        return Ok(Finished { length: about.len(), tries: 0 });
+    }
+    let mut link =
+        Link::new(transfer, Method::GET, Some(transfer.policy.read_timeout(Work::default())))?;
+    link.headers.entry(ACCEPT_ENCODING).or_insert(HeaderValue::from_static("identity"));
+    let mut download = Download {
+        hop: link.first.clone(),
+        url: fingerprint(transfer.url.as_str()),
+        partial,
+        expected,
+    };
+    let tries = drive(&mut link, &mut download).await?;
+    Ok(Finished { length: download.partial.written(), tries })
+}
+
+struct Download {
+    /// Where the next request goes.
+    hop: Hop,
+    /// The fingerprint of the user's URL.
+    url: String,
+    partial: Partial,
+    expected: Option<[u8; 32]>,
+}
+
+impl Mover for Download {
+    async fn try_once(&mut self, link: &mut Link<'_>) -> Result<(), Fault> {
+        // A server may send less than was asked for, so one try can take several requests.
+        while !self.fetch(link).await? {}
+        if let Some(expected) = self.expected {
+            let actual = sha256(self.partial.path()).await.map_err(|error| self.disk(&error))?;
+            if actual != expected {
+                self.partial.restart(None).map_err(|error| self.disk(&error))?;
+                let cause = format!(
+                    "the download's SHA-256 is {}, so it was discarded",
+                    hex::encode(actual)
+                );
+                return Err(Fault::new(Kind::Malformed, cause).advise("check --sha256 and the URL"));
+            }
+        }
+        self.partial.publish().map_err(|error| self.disk(&error))
+    }
+
+    fn kept(&self) -> u64 {
+        self.partial
+            .provenance()
+            .filter(|from| from.url == self.url)
+            .map_or(0, |_| self.partial.written())
+    }
+}
+
+impl Download {
+    /// Makes one request, and says whether the file is now whole.
+    async fn fetch(&mut self, link: &mut Link<'_>) -> Result<bool, Fault> {
+        let served_by = fingerprint(self.hop.url.path());
+        let resumable = self
+            .partial
+            .provenance()
+            .filter(|from| self.kept() > 0 && from.served_by == served_by)
+            .cloned();
+        let mut request =
+            link.client.get(self.hop.url.clone()).headers(self.hop.headers(&link.headers));
+        if let Some(from) = &resumable {
+            request = request
+                .header(RANGE, format!("bytes={}-", self.partial.written()))
+                .header(IF_RANGE, from.version.if_range());
+        }
+        let response = request.send().await?;
+        if let Some(next) = link.answered(&self.hop, &response)? {
+            self.hop = next;
+            return Ok(false);
+        }
+        let range = ContentRange::of(response.headers());
+        if let (StatusCode::RANGE_NOT_SATISFIABLE, Some(from)) = (response.status(), &resumable) {
+            let written = Some(self.partial.written());
+            let whole = range.and_then(|range| range.length).or(from.length) == written
+                && from.length.or(written) == written
+                && !from.version.is_contradicted_by(response.headers());
+            return if whole { Ok(true) } else { Err(self.misfit(link)) };
+        }
+        if !link.is_success(&response) {
+            return Err(link.refusal(response).await);
+        }
+        // Redirects often lead to signed URLs, which expire while a long body arrives.
+        self.hop = link.first.clone();
+
+        let (end, length) = match (response.status(), range, resumable) {
+            (
+                StatusCode::PARTIAL_CONTENT,
+                Some(ContentRange { bytes: Some(bytes), length }),
+                resumable,
+            ) => match resumable {
+                Some(from) if self.continues(&from, &response, &bytes, length) => {
+                    link.headway.skip_to(self.partial.written());
+                    link.tell(Event::Resumed { offset: bytes.start });
+                    self.partial.rewind(bytes.start).map_err(|error| self.disk(&error))?;
+                    (Some(bytes.end), length.or(from.length))
+                }
+                None if bytes.start == 0
+                    && (length == Some(bytes.end) || Version::of(response.headers()).is_some()) =>
+                {
+                    self.start(link, &response, served_by, length)?;
+                    (Some(bytes.end), length)
+                }
+                _ => return Err(self.misfit(link)),
+            },
+            (StatusCode::PARTIAL_CONTENT, ..) => return Err(self.misfit(link)),
+            _ => {
+                let length = self.start(link, &response, served_by, response.content_length())?;
+                self.receive(link, response, length, length).await?;
+                return Ok(true);
+            }
+        };
+        self.receive(link, response, end, length).await?;
+        Ok(length == Some(self.partial.written()))
+    }
+
+    /// Whether a 206 joins what we have without a gap, adds to it, and is of the same file.
+    fn continues(
+        &self,
+        from: &Provenance,
+        response: &Response,
+        bytes: &std::ops::Range<u64>,
+        length: Option<u64>,
+    ) -> bool {
+        let written = self.partial.written();
+        from.version.is_continued_by(response.headers())
+            && from.length.zip(length).is_none_or(|(old, new)| old == new)
+            && bytes.start <= written
+            && (bytes.end > written || Some(bytes.end) == length)
+    }
+
+    /// Starts from zero with this answer, and gives the file's length if it is known.
+    fn start(
+        &mut self,
+        link: &mut Link,
+        response: &Response,
+        served_by: String,
+        length: Option<u64>,
+    ) -> Result<Option<u64>, Fault> {
+        let version = Version::of(response.headers());
+        let before = self.partial.provenance();
+        let same = before.filter(|old| {
+            old.url == self.url
+                && old.served_by == served_by
+                && Some(&old.version) == version.as_ref()
+        });
+        let length = length.or(same.and_then(|old| old.length));
+        if self.partial.written() > 0 {
+            link.headway.restart(same.is_some());
+            let why = match (before, same) {
+                (None, _) => "the server names no version of the file, so parts cannot be joined",
+                (_, Some(_)) => "the server does not send ranges",
+                (_, None) => "the file is no longer the same",
+            };
+            link.tell(Event::Restarted { why });
+        }
+        let provenance =
+            version.map(|version| Provenance { url: self.url.clone(), served_by, version, length });
+        self.partial.restart(provenance).map_err(|error| self.disk(&error))?;
+        Ok(length)
+    }
+
+    /// Writes a body, which must stop at the offset `end` if that is known.
+    async fn receive(
+        &mut self,
+        link: &mut Link<'_>,
+        mut response: Response,
+        end: Option<u64>,
+        length: Option<u64>,
+    ) -> Result<(), Fault> {
+        link.tell(Event::Moved { position: self.partial.written(), length });
+        while let Some(chunk) = response.chunk().await? {
+            if end.is_some_and(|end| self.partial.written() + chunk.len() as u64 > end) {
+                return Err(self.misfit(link));
+            }
+            self.partial.append(&chunk).map_err(|error| self.disk(&error))?;
+            link.headway.reach(self.kept());
+            link.tell(Event::Moved { position: self.partial.written(), length });
+        }
+        if end.is_some_and(|end| self.partial.written() < end) {
+            return Err(Fault::new(Kind::Connection, "the body ended early"));
+        }
+        Ok(())
+    }
+
+    /// Gives up what has arrived, so that the next try asks for the whole file.
+    fn misfit(&mut self, link: &mut Link) -> Fault {
+        link.headway.restart(false);
+        match self.partial.restart(None) {
+            Ok(()) => Fault::new(
+                Kind::Server,
+                "the server's range does not fit what has arrived, so that was discarded",
+            ),
+            Err(error) => self.disk(&error),
+        }
+    }
+
+    fn disk(&self, error: &io::Error) -> Fault {
+        Fault::Disk(TransferError::cannot("write", self.partial.path(), error))
+    }
+}

@@ -1,0 +1,96 @@
+//! What an answer's headers prove about how its bytes fit a file (RFC 9110, sections 13 to 15).
+
+use std::time::Duration;
+
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, CONTENT_RANGE, DATE, ETAG, HeaderName, LAST_MODIFIED};
+use serde::{Deserialize, Serialize};
+
+pub(super) fn text<'h>(headers: &'h HeaderMap, name: &HeaderName) -> Option<&'h str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// What tells one version of a file from every other.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Version {
+    validator: Validator,
+    /// Some servers give a compressed and a plain body the same tag.
+    encoding: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Validator {
+    Etag(String),
+    LastModified(String),
+}
+
+fn encoding(headers: &HeaderMap) -> &str {
+    text(headers, &CONTENT_ENCODING).unwrap_or("identity")
+}
+
+impl Version {
+    /// The version of this answer, if it has a strong validator.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        let validator = if headers.contains_key(ETAG) {
+            let tag =
+                text(headers, &ETAG).filter(|tag| !tag.is_empty() && !tag.starts_with("W/"))?;
+            Validator::Etag(tag.to_owned())
+        } else {
+            // A file written in the second it was served may change again under the same date.
+            let date = |name| httpdate::parse_http_date(text(headers, name)?).ok();
+            let age = date(&DATE)?.duration_since(date(&LAST_MODIFIED)?).ok()?;
+            let modified =
+                text(headers, &LAST_MODIFIED).filter(|_| age >= Duration::from_secs(1))?;
+            Validator::LastModified(modified.to_owned())
+        };
+        Some(Self { validator, encoding: encoding(headers).to_owned() })
+    }
+
+    /// The value for `If-Range`.
+    pub fn if_range(&self) -> &str {
+        let (Validator::Etag(value) | Validator::LastModified(value)) = &self.validator;
+        value
+    }
+
+    /// Whether an answer names another version.
+    pub fn is_contradicted_by(&self, headers: &HeaderMap) -> bool {
+        let name = match self.validator {
+            Validator::Etag(_) => ETAG,
+            Validator::LastModified(_) => LAST_MODIFIED,
+        };
+        headers.get(name).is_some_and(|value| value != self.if_range())
+    }
+
+    /// Whether a 206 is a part of this version. It must repeat a tag, but need not repeat a date.
+    pub fn is_continued_by(&self, headers: &HeaderMap) -> bool {
+        let untagged = matches!(self.validator, Validator::Etag(_)) && !headers.contains_key(ETAG);
+        !untagged && !self.is_contradicted_by(headers) && encoding(headers) == self.encoding
+    }
+}
+
+/// A `Content-Range`.
+pub(super) struct ContentRange {
+    /// The bytes in the answer; none in a 416.
+    pub bytes: Option<std::ops::Range<u64>>,
+    pub length: Option<u64>,
+}
+
+impl ContentRange {
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        let (unit, rest) = text(headers, &CONTENT_RANGE)?.split_once(' ')?;
+        let (bytes, length) =
+            rest.split_once('/').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
+        let length = if length == "*" { None } else { Some(length.parse().ok()?) };
+        let bytes = match bytes.split_once('-') {
+            Some((first, last)) => {
+                Some(first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?)
+            }
+            None => None,
+        };
+        let senseless = |bytes: &std::ops::Range<u64>| {
+            bytes.is_empty() || length.is_some_and(|all| bytes.end > all)
+        };
+        (!bytes.as_ref().is_some_and(senseless)).then_some(Self { bytes, length })
+    }
+}

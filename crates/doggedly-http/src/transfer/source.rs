@@ -1,0 +1,121 @@
+//! The file being uploaded, which must stay the same from its first byte to its last.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use doggedly_core::Kind;
+use futures_util::stream;
+use serde::{Deserialize, Serialize};
+
+use super::TransferError;
+use super::driver::Fault;
+
+const BLOCK: u64 = 256 << 10;
+
+/// Changes whenever the file's content may have. The modification time alone can be set back.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Stamp {
+    pub length: u64,
+    modified: (i64, i64),
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let about = file.metadata()?;
+        Ok(Self {
+            length: about.len(),
+            modified: (about.mtime(), about.mtime_nsec()),
+            changed: (about.ctime(), about.ctime_nsec()),
+        })
+    }
+}
+
+pub(super) struct Source {
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    file: File,
+    /// How far the latest body has been read.
+    position: AtomicU64,
+    /// Why a body broke off, which the HTTP client would only report as a failed request.
+    broken: OnceLock<Broken>,
+}
+
+enum Broken {
+    Changed,
+    Unreadable(io::Error),
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Arc<Self>, TransferError> {
+        let open = || {
+            // Checked first, since opening a pipe would wait for its writer.
+            if !path.metadata()?.is_file() {
+                return Err(io::Error::other(
+                    "it is not a regular file, and only those can be resumed",
+                ));
+            }
+            let file = File::open(path)?;
+            Ok(Self {
+                path: path.to_owned(),
+                stamp: Stamp::of(&file)?,
+                file,
+                position: 0.into(),
+                broken: OnceLock::new(),
+            })
+        };
+        open()
+            .map(Arc::new)
+            .map_err(|error| TransferError::Refused(TransferError::cannot("read", path, &error)))
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position.load(Relaxed)
+    }
+
+    /// These bytes of the file, read as they are sent.
+    pub fn body(self: &Arc<Self>, bytes: Range<u64>) -> reqwest::Body {
+        self.position.store(bytes.start, Relaxed);
+        let (source, end) = (self.clone(), bytes.end);
+        let blocks = bytes.step_by(BLOCK as usize).map(move |offset| {
+            source.read(offset..end.min(offset + BLOCK)).map_err(|broken| {
+                let _ = source.broken.set(broken);
+                io::Error::other("the file could not be read")
+            })
+        });
+        reqwest::Body::wrap_stream(stream::iter(blocks))
+    }
+
+    fn read(&self, bytes: Range<u64>) -> Result<Bytes, Broken> {
+        let mut block = vec![0; (bytes.end - bytes.start) as usize];
+        let read = self.file.read_exact_at(&mut block, bytes.start);
+        // After the read, so that no byte of another version leaves, and the upload never completes.
+        if Stamp::of(&self.file).map_err(Broken::Unreadable)? != self.stamp {
+            return Err(Broken::Changed);
+        }
+        read.map_err(Broken::Unreadable)?;
+        self.position.store(bytes.end, Relaxed);
+        Ok(block.into())
+    }
+
+    /// The fault, if it was the file that broke a request.
+    pub fn fault(&self) -> Option<Fault> {
+        Some(match self.broken.get()? {
+            Broken::Changed => Fault::new(Kind::Other, "the file changed during the upload")
+                .advise("run the command again once nothing writes to it"),
+            Broken::Unreadable(error) => {
+                Fault::Disk(TransferError::cannot("read", &self.path, error))
+            }
+        })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        matches!(self.broken.get(), Some(Broken::Changed))
+    }
+}

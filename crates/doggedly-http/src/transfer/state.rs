@@ -1,0 +1,115 @@
+//! The small files in which a transfer remembers where it is.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use ring::digest::{SHA256, digest};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::TransferError;
+
+const VERSION: u32 = 1;
+
+/// Far more than any state, whose longest part is a URL.
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    doggedly_transfer: u32,
+    state: T,
+}
+
+/// Names something that may hold a secret.
+pub(super) fn fingerprint(text: impl AsRef<[u8]>) -> String {
+    hex::encode(&digest(&SHA256, text.as_ref()).as_ref()[..16])
+}
+
+/// An owner-only file that one run at a time holds. It goes when dropped, if it is empty.
+pub(super) struct StateFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl StateFile {
+    /// Takes the file, and gives what it holds.
+    pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Self, Option<T>), TransferError> {
+        let refuse = |why: &str| TransferError::Refused(format!("{} {why}", path.display()));
+        let cannot = |error| TransferError::Refused(TransferError::cannot("write", path, &error));
+        let file = lock(path).map_err(cannot)?;
+        let file = file.ok_or_else(|| {
+            refuse("is in use: this transfer is already running; wait for it or stop it")
+        })?;
+        let mut text = Vec::new();
+        (&file).take(MAX_BYTES).read_to_end(&mut text).map_err(cannot)?;
+        let state = match serde_json::from_slice::<Stored<serde_json::Value>>(&text) {
+            Ok(Stored { doggedly_transfer: VERSION, state }) => serde_json::from_value(state).ok(),
+            Ok(_) => {
+                return Err(refuse(
+                    "is from a newer doggedly; upgrade, or delete it to start again",
+                ));
+            }
+            // New, or cut short by a crash.
+            Err(_)
+                if text.iter().zip(br#"{"doggedly_transfer""#).all(|(a, b)| a == b || *a == 0) =>
+            {
+                None
+            }
+            Err(_) => return Err(refuse("is not the state of a transfer; move it away")),
+        };
+        Ok((Self { file, path: path.to_owned() }, state))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn save(&mut self, state: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(&Stored { doggedly_transfer: VERSION, state })?;
+        line.push(b'\n');
+        self.file.set_len(0)?;
+        self.file.write_all(&line)
+    }
+
+    /// Forgets the state, on disk too: a power cut must not pair it with newer bytes.
+    pub fn erase(&mut self) -> io::Result<()> {
+        self.clear()?;
+        self.file.sync_data()
+    }
+
+    pub fn clear(&mut self) -> io::Result<()> {
+        self.file.set_len(0)
+    }
+}
+
+impl Drop for StateFile {
+    fn drop(&mut self) {
+        if self.file.metadata().is_ok_and(|about| about.len() == 0) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Opens and locks a file, unless another process holds it.
+fn lock(path: &Path) -> io::Result<Option<File>> {
+    loop {
+        let file =
+            OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+        // The run that held it may have removed it just before letting go.
+        match fs::metadata(path) {
+            Ok(named) if named.ino() == file.metadata()?.ino() => return Ok(Some(file)),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+}

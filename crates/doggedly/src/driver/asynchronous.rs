@@ -1,0 +1,136 @@
+//! Waiting on tokio's timers, which also cut a try that runs out of time.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep};
+
+use super::{Run, scope};
+use crate::engine::{SlotFreed, Step, Tick};
+use crate::{GaveUp, clock};
+
+/// The time as tokio sees it, so that a test's paused clock is ours too.
+#[inline]
+pub(crate) fn now() -> Tick {
+    clock::tick(Instant::now().into_std()) + scope::skipped()
+}
+
+pin_project! {
+    /// A timer that costs nothing until something has to wait.
+    #[derive(Default)]
+    pub(crate) struct Timer {
+        #[pin]
+        sleep: Option<Sleep>,
+    }
+}
+
+impl Timer {
+    pub fn poll_until(self: Pin<&mut Self>, then: Tick, context: &mut Context<'_>) -> Poll<()> {
+        if then == Tick::NEVER {
+            return Poll::Pending;
+        }
+        let then = Instant::from_std(clock::instant(then - scope::skipped()));
+        let mut sleep = self.project().sleep;
+        if sleep.as_ref().as_pin_ref().is_none_or(|sleep| sleep.deadline() != then) {
+            sleep.set(Some(tokio::time::sleep_until(then)));
+        }
+        // A try that used up the task's share of the runtime must still be cut on time.
+        let sleep = sleep.as_pin_mut().expect("it was just set");
+        if sleep.is_elapsed() { Poll::Ready(()) } else { sleep.poll(context) }
+    }
+}
+
+/// What a call waits for before it asks the engine again.
+pub(super) enum Waiting {
+    Until(Tick),
+    Slot(SlotFreed),
+}
+
+impl Run<'_> {
+    /// Waits until a try may leave.
+    #[inline]
+    pub fn poll_ready(
+        &mut self,
+        mut timer: Pin<&mut Timer>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), GaveUp>> {
+        loop {
+            if self.slow.is_some() {
+                ready!(self.poll_wait(timer.as_mut(), context));
+            }
+            let waiting = match self.step(now) {
+                Step::Go => return Poll::Ready(Ok(())),
+                Step::WaitUntil(then) => Waiting::Until(then),
+                Step::WaitForSlot(freed) => Waiting::Slot(freed),
+                Step::Stop(reason) => return Poll::Ready(Err(self.refused(reason))),
+            };
+            self.slow.get_or_insert_default().waiting = Some(waiting);
+        }
+    }
+
+    #[cold]
+    fn poll_wait(&mut self, timer: Pin<&mut Timer>, context: &mut Context<'_>) -> Poll<()> {
+        let backoff = self.take_backoff();
+        let deadline = self.call.deadline().unwrap_or(Tick::NEVER);
+        let waiting = &mut self.slow.get_or_insert_default().waiting;
+        if let Some(wait) = backoff {
+            *waiting = Some(Waiting::Until(now() + wait));
+        }
+        match waiting {
+            None => {}
+            Some(Waiting::Until(then))
+                if backoff == Some(Duration::ZERO) || scope::skip(*then - now()) =>
+            {
+                // Even with no wait, other tasks get a turn, and with it a chance to cancel this one.
+                *waiting = None;
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Some(Waiting::Until(then)) => ready!(timer.poll_until(*then, context)),
+            Some(Waiting::Slot(freed)) => {
+                if Pin::new(freed).poll(context).is_pending() {
+                    ready!(timer.poll_until(deadline, context));
+                }
+            }
+        }
+        *waiting = None;
+        Poll::Ready(())
+    }
+
+    /// Polls the try in `slot`, and drops it when it ends. `None` says that it was cut.
+    #[inline]
+    pub fn poll_try<F: Future>(
+        &mut self,
+        mut slot: Pin<&mut Option<F>>,
+        timer: Pin<&mut Timer>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<F::Output>> {
+        let (cut_at, must_finish) = (self.cut_at, self.must_finish);
+        self.inner.watch(cut_at, || {
+            let work = slot.as_mut().as_pin_mut().expect("a try is in flight");
+            let output = match work.poll(context) {
+                Poll::Ready(output) => Some(output),
+                Poll::Pending if must_finish => return Poll::Pending,
+                Poll::Pending => ready!(timer.poll_until(cut_at, context).map(|()| None)),
+            };
+            // Inside the watch, so that an inner call can say that it was cut at an unsafe moment.
+            slot.set(None);
+            Poll::Ready(output)
+        })
+    }
+
+    /// [`poll_ready`](Self::poll_ready) for drivers that are `async fn`s.
+    pub async fn ready(&mut self) -> Result<(), GaveUp> {
+        let mut timer = pin!(Timer::default());
+        poll_fn(|context| self.poll_ready(timer.as_mut(), context)).await
+    }
+
+    /// [`poll_try`](Self::poll_try) for drivers that are `async fn`s.
+    pub async fn attempt<F: Future>(&mut self, work: F) -> Option<F::Output> {
+        let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
+        poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
+    }
+}

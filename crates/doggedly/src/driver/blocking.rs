@@ -1,0 +1,43 @@
+//! Waiting by blocking the thread.
+
+use std::time::Duration;
+
+use super::{Run, scope};
+use crate::engine::{Step, Tick};
+use crate::{GaveUp, clock};
+
+#[inline]
+pub(crate) fn now() -> Tick {
+    clock::now() + scope::skipped()
+}
+
+#[cold]
+fn sleep(wait: Duration) {
+    if !scope::skip(wait) {
+        std::thread::sleep(wait);
+    }
+}
+
+impl Run<'_> {
+    /// Blocks until a try may leave.
+    #[inline]
+    pub fn block_until_ready(&mut self) -> Result<(), GaveUp> {
+        if let Some(wait) = self.take_backoff() {
+            sleep(wait);
+        }
+        loop {
+            match self.step(now) {
+                Step::Go => return Ok(()),
+                Step::WaitUntil(then) => sleep(then - now()),
+                Step::WaitForSlot(freed) => freed.wait(self.call.deadline().map(|at| at - now())),
+                Step::Stop(reason) => return Err(self.refused(reason)),
+            }
+        }
+    }
+
+    /// Makes the try.
+    #[inline]
+    pub fn block_on<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.inner.watch(self.cut_at, work)
+    }
+}

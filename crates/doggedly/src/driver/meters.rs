@@ -1,0 +1,64 @@
+//! Counters and histograms for the `metrics` crate.
+
+use metrics::{Key, Label, Level, Metadata, counter, histogram};
+
+use super::Run;
+use crate::engine::{self, Next};
+use crate::{Kind, Reason};
+
+const CALLS: &str = "doggedly_calls_total";
+
+/// The label of an upstream. Those kept unasked for origins have none: a crawl would make millions.
+fn label(upstream: Option<&engine::Upstream>) -> String {
+    upstream
+        .map(engine::Upstream::name)
+        .filter(|name| !name.contains("://"))
+        .unwrap_or("")
+        .to_owned()
+}
+
+/// The key that counts an upstream's successes, made once so that a success allocates nothing.
+pub(crate) fn done_key(upstream: &engine::Upstream) -> Key {
+    let labels =
+        vec![Label::new("upstream", label(Some(upstream))), Label::new("final_state", "done")];
+    Key::from_parts(CALLS, labels)
+}
+
+#[inline]
+pub(super) fn succeeded(run: &Run<'_>) {
+    static METADATA: Metadata<'_> =
+        Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+    match run.upstream {
+        Some(upstream) => {
+            metrics::with_recorder(|it| it.register_counter(&upstream.done, &METADATA))
+        }
+        None => counter!(CALLS, "upstream" => "", "final_state" => "done"),
+    }
+    .increment(1);
+    if run.call.attempts() > 1 {
+        histogram!("doggedly_attempts_to_recover", "upstream" => label(run.call.upstream()))
+            .record(run.call.attempts());
+    }
+}
+
+pub(super) fn failed(run: &Run<'_>, kind: Kind, next: Next) {
+    let labels = [("upstream", label(run.call.upstream())), ("error_type", kind.to_string())];
+    counter!("doggedly_failed_tries_total", &labels).increment(1);
+    match next {
+        Next::Retry { wait } => {
+            counter!("doggedly_retries_total", &labels).increment(1);
+            histogram!("doggedly_wait_seconds", &labels).record(wait);
+        }
+        Next::Stop(reason) => stopped(run, reason),
+    }
+}
+
+pub(super) fn stopped(run: &Run<'_>, reason: Reason) {
+    counter!(CALLS, "upstream" => label(run.call.upstream()), "final_state" => reason.as_str())
+        .increment(1);
+}
+
+#[cfg(feature = "tokio")]
+pub(crate) fn hedged(run: &Run<'_>) {
+    counter!("doggedly_hedges_total", "upstream" => label(run.call.upstream())).increment(1);
+}

@@ -1,0 +1,83 @@
+//! Awaiting a [`Retry`].
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::race::Race;
+use super::{Retry, Rules, Tries};
+use crate::driver::{Timer, async_now};
+use crate::{Error, Hedge};
+
+pin_project! {
+    /// The future of an awaited [`Retry`]. Dropping it cancels the try or the wait, and returns
+    /// any permit.
+    #[must_use = "nothing is tried until this is awaited"]
+    pub struct RetryFuture<'a, W, F, T, E, R, K> {
+        #[pin]
+        in_flight: Option<F>,
+        #[pin]
+        timer: Timer,
+        work: W,
+        hedge: Option<&'a Hedge>,
+        race: Option<Box<Race<'a, F, E>>>,
+        tries: Tries<'a, T, E, R, K>,
+    }
+}
+
+impl<'a, W, F, T, E, R, K> IntoFuture for Retry<'a, W, T, E, R, K>
+where
+    W: FnMut() -> F,
+    F: Future<Output = Result<T, E>>,
+    R: Rules<T, E>,
+{
+    type Output = Result<T, Error<E, K>>;
+    type IntoFuture = RetryFuture<'a, W, F, T, E, R, K>;
+
+    #[inline]
+    fn into_future(self) -> Self::IntoFuture {
+        RetryFuture {
+            in_flight: None,
+            timer: Timer::default(),
+            work: self.work,
+            hedge: self.plan.hedge,
+            race: None,
+            tries: Tries::new(self.plan, self.rules, self.keep),
+        }
+    }
+}
+
+impl<W, F, T, E, R, K> Future for RetryFuture<'_, W, F, T, E, R, K>
+where
+    W: FnMut() -> F,
+    F: Future<Output = Result<T, E>>,
+    R: Rules<T, E>,
+{
+    type Output = Result<T, Error<E, K>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        loop {
+            if this.in_flight.is_none() && this.race.is_none() {
+                if let Err(gave_up) =
+                    ready!(this.tries.run.poll_ready(this.timer.as_mut(), context))
+                {
+                    return Poll::Ready(this.tries.give_up(gave_up, None));
+                }
+                this.in_flight.set(Some(this.tries.run.block_on(&mut *this.work)));
+                *this.race = this.hedge.map(|hedge| Box::new(Race::new(hedge)));
+            }
+            let (first, timer) = (this.in_flight.as_mut(), this.timer.as_mut());
+            let result = ready!(match this.race {
+                None => this.tries.run.poll_try(first, timer, context),
+                Some(race) => race.poll(this.tries, this.work, first, timer, context),
+            });
+            *this.race = None;
+            if let Some(end) = this.tries.settle(result, async_now) {
+                return Poll::Ready(end);
+            }
+        }
+    }
+}

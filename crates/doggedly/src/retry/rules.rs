@@ -1,0 +1,136 @@
+//! The caller's closures. Each is a type of its own, so that one left out costs nothing.
+
+use std::time::Duration;
+
+use crate::{Failure, Kind, Reason};
+
+/// What a hook is told.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Event<'e, E> {
+    /// How many tries have been made.
+    pub attempt: u32,
+    /// The kind of the last failure; `None` if a guard refused the first try.
+    pub kind: Option<Kind>,
+    /// The error of the last try that finished, if it had one.
+    pub error: Option<&'e E>,
+    /// The wait before the next try; zero if there is none.
+    pub wait: Duration,
+    /// Why there is no next try, if there is none.
+    pub reason: Option<Reason>,
+}
+
+/// The closures given to a [`Retry`](crate::Retry). Only this crate implements it.
+pub trait Rules<T, E> {
+    /// Whether a value is a failure after all.
+    #[inline]
+    fn judge_value(&mut self, _: &T) -> Option<Failure> {
+        None
+    }
+
+    /// What an error means, in place of the built-in reading.
+    fn judge_error(&mut self, _: &E) -> Option<Failure> {
+        None
+    }
+
+    /// Whether the caller wants an error retried.
+    fn wants(&mut self, _: &E) -> Option<bool> {
+        None
+    }
+
+    /// A retry or the end.
+    fn hear(&mut self, _: &Event<'_, E>) {}
+
+    /// A value to stand in for the one that the call did not get.
+    fn fall_back(&mut self, _: &Event<'_, E>) -> Option<T> {
+        None
+    }
+}
+
+impl<T, E> Rules<T, E> for () {}
+
+impl<T, E, A: Rules<T, E>, B: Rules<T, E>> Rules<T, E> for (A, B) {
+    #[inline]
+    fn judge_value(&mut self, value: &T) -> Option<Failure> {
+        self.0.judge_value(value).or_else(|| self.1.judge_value(value))
+    }
+
+    fn judge_error(&mut self, error: &E) -> Option<Failure> {
+        self.0.judge_error(error).or_else(|| self.1.judge_error(error))
+    }
+
+    fn wants(&mut self, error: &E) -> Option<bool> {
+        self.0.wants(error).max(self.1.wants(error))
+    }
+
+    fn hear(&mut self, event: &Event<'_, E>) {
+        self.0.hear(event);
+        self.1.hear(event);
+    }
+
+    fn fall_back(&mut self, event: &Event<'_, E>) -> Option<T> {
+        self.0.fall_back(event).or_else(|| self.1.fall_back(event))
+    }
+}
+
+pub struct When<F>(pub F);
+
+impl<T, E, F: FnMut(&E) -> bool> Rules<T, E> for When<F> {
+    fn wants(&mut self, error: &E) -> Option<bool> {
+        Some(self.0(error))
+    }
+}
+
+pub struct Until<F>(pub F);
+
+impl<T, E, F: FnMut(&T) -> bool> Rules<T, E> for Until<F> {
+    #[inline]
+    fn judge_value(&mut self, value: &T) -> Option<Failure> {
+        (!self.0(value)).then(Failure::unmet)
+    }
+}
+
+pub struct Classify<F>(pub F);
+
+impl<T, E, F: FnMut(&E) -> Option<Failure>> Rules<T, E> for Classify<F> {
+    fn judge_error(&mut self, error: &E) -> Option<Failure> {
+        self.0(error)
+    }
+}
+
+pub struct ClassifyOk<F>(pub F);
+
+impl<T, E, F: FnMut(&T) -> Option<Failure>> Rules<T, E> for ClassifyOk<F> {
+    #[inline]
+    fn judge_value(&mut self, value: &T) -> Option<Failure> {
+        self.0(value)
+    }
+}
+
+pub struct OnRetry<F>(pub F);
+
+impl<T, E, F: FnMut(&Event<'_, E>)> Rules<T, E> for OnRetry<F> {
+    fn hear(&mut self, event: &Event<'_, E>) {
+        if event.reason.is_none() {
+            self.0(event);
+        }
+    }
+}
+
+pub struct OnGiveUp<F>(pub Option<F>);
+
+impl<T, E, F: FnOnce(&Event<'_, E>)> Rules<T, E> for OnGiveUp<F> {
+    fn hear(&mut self, event: &Event<'_, E>) {
+        if let Some(hook) = self.0.take_if(|_| event.reason.is_some()) {
+            hook(event);
+        }
+    }
+}
+
+pub struct Fallback<F>(pub Option<F>);
+
+impl<T, E, F: FnOnce(&Event<'_, E>) -> T> Rules<T, E> for Fallback<F> {
+    fn fall_back(&mut self, event: &Event<'_, E>) -> Option<T> {
+        self.0.take().map(|fallback| fallback(event))
+    }
+}

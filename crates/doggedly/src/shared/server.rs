@@ -1,0 +1,128 @@
+//! The connection to Redis, and the one exchange that is made over it.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::{Client, Connection, RedisError, RedisResult, Script};
+
+use crate::engine::{self, Tick};
+use crate::{Redactor, clock};
+
+/// A server that is silent for this long is taken to be away.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Lua counts in doubles, which hold this many microseconds from now exactly.
+const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+static SYNC: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("sync.lua")));
+
+/// What this process has to tell the others.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct News {
+    pub paused_until: Tick,
+    pub open_until: Tick,
+    pub closed: bool,
+}
+
+pub(super) struct Answer {
+    /// When it came. Its times count from here, so none of them is early.
+    pub at: Tick,
+    pub slots: Vec<Tick>,
+    pub next_free: Tick,
+    pub paused_until: Tick,
+    pub open_until: Tick,
+    /// Changes whenever someone closes the breaker by hand.
+    pub closed_stamp: u64,
+    pub rejoining: bool,
+    pub members: u32,
+}
+
+/// Where an upstream's shared state is kept.
+#[derive(Clone)]
+pub(super) struct Server {
+    client: Client,
+    url: String,
+    name: String,
+    pub interval: Duration,
+}
+
+impl Server {
+    pub fn new(url: &str, upstream: &engine::Upstream) -> Result<Server, String> {
+        let client = Client::open(url).map_err(|error| {
+            let error = Redactor::new().with_url(url).text(&error.to_string()).into_owned();
+            format!("{error}; write redis://[:PASSWORD@]HOST[:PORT][/DATABASE]")
+        })?;
+        #[cfg(feature = "redis-tls")]
+        if url.starts_with("rediss") && rustls::crypto::CryptoProvider::get_default().is_none() {
+            #[allow(deprecated, reason = "the alternative needs a C toolchain with CMake")]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+        }
+        let interval = upstream.settings().rate.map_or(Duration::ZERO, |rate| rate.interval());
+        Ok(Server { client, url: url.to_owned(), name: upstream.name().to_owned(), interval })
+    }
+
+    pub fn connect(&self) -> RedisResult<Connection> {
+        let connection = self.client.get_connection_with_timeout(PATIENCE)?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        connection.set_write_timeout(Some(PATIENCE))?;
+        Ok(connection)
+    }
+
+    /// Tells the news, asks for `wanted` slots and learns the shared state.
+    pub fn sync(
+        &self,
+        connection: &mut Connection,
+        member: &str,
+        news: News,
+        wanted: usize,
+        returning: bool,
+    ) -> RedisResult<Answer> {
+        let micros_until = |then: Tick| clock::until(then).min(FOR_EVER).as_micros() as u64;
+        let (first, granted, next, paused, open, closed_stamp, rejoining, members): (
+            u64,
+            u32,
+            u64,
+            u64,
+            u64,
+            _,
+            _,
+            _,
+        ) = SYNC
+            .key(format!("doggedly:v1:{{{}}}", self.name))
+            .key(format!("doggedly:v1:{{{}}}:members", self.name))
+            .arg(member)
+            .arg(self.interval.min(FOR_EVER).as_secs_f64() * 1e6)
+            .arg(wanted)
+            .arg(micros_until(news.paused_until))
+            .arg(micros_until(news.open_until))
+            .arg(news.closed)
+            .arg(returning)
+            .invoke(connection)?;
+        let at = clock::now();
+        let after = |micros: u64| at + Duration::from_micros(micros);
+        let if_any = |micros: u64| if micros == 0 { Tick::ZERO } else { after(micros) };
+        Ok(Answer {
+            at,
+            slots: (0..granted).map(|n| after(first) + self.interval * n).collect(),
+            next_free: after(next),
+            paused_until: if_any(paused),
+            open_until: if_any(open),
+            closed_stamp,
+            rejoining,
+            members,
+        })
+    }
+
+    /// An error in words, with the server's address and without its password.
+    pub fn describe(&self, error: &RedisError) -> String {
+        let redactor = Redactor::new().with_url(&self.url);
+        let (address, error) = (redactor.endpoint(&self.url), error.to_string());
+        format!("upstream {}: Redis at {address}: {}", self.name, redactor.known(&error))
+    }
+}
+
+/// Whether the error may pass by itself, unlike a refused login or certificate.
+pub(super) fn is_outage(error: &RedisError) -> bool {
+    (error.is_io_error() && !error.to_string().contains("certificate"))
+        || matches!(error.code(), Some("LOADING" | "BUSY" | "MASTERDOWN" | "READONLY"))
+}

@@ -1,1 +1,39 @@
-//! Proxy extraction and the proxy pool.
+//! Proxies, as two chains that share no policy, guard or statistic.
+//!
+//! An [`Extractor`] buys exits from the provider that a [`Source`] describes. A [`Pool`] lends exits,
+//! bought or listed, to the requests that do the real work, and keeps track of which of them work.
+
+mod address;
+mod extract;
+mod fields;
+mod file_error;
+mod list;
+mod pool;
+pub mod roster;
+mod source;
+
+pub use address::{AddressError, Exit, Proxy, Scheme};
+pub use extract::{ExtractionSummary, Extractor, Halt, Stockpile};
+pub use file_error::FileError;
+pub use list::{parse_list, read_list};
+pub use pool::{Blame, Lease, Need, NoExit, Pool, PoolOptions, PoolSummary};
+pub use roster::Trouble;
+pub use source::{Answer, Fault, Source};
+
+/// Why a pool or an extractor could not be made. Nothing was sent.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A list, a source or a state file is at fault.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// The extraction chain's policy makes no sense.
+    #[error(transparent)]
+    Policy(#[from] doggedly_core::PolicyError),
+    /// The HTTP client cannot be built.
+    #[error(transparent)]
+    Client(#[from] crate::client::ClientError),
+    /// The system refused a thread or a file descriptor.
+    #[error("cannot start the proxy pool: {0}")]
+    System(#[from] std::io::Error),
+}

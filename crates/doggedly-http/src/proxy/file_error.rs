@@ -1,0 +1,31 @@
+//! What is wrong with a proxy list or a source, and where.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// A fault in a proxy list, a source or a file kept for them. It never quotes the file.
+#[derive(Debug, thiserror::Error)]
+pub struct FileError {
+    /// The file.
+    pub path: PathBuf,
+    /// The line, counted from 1, if the fault has one.
+    pub line: Option<usize>,
+    /// What is wrong, and what to do about it.
+    pub cause: String,
+}
+
+impl FileError {
+    pub(super) fn new(path: &Path, line: Option<usize>, cause: impl ToString) -> Self {
+        Self { path: path.to_owned(), line, cause: cause.to_string() }
+    }
+}
+
+impl fmt::Display for FileError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}", self.path.display())?;
+        if let Some(line) = self.line {
+            write!(formatter, ", line {line}")?;
+        }
+        write!(formatter, ": {}", self.cause)
+    }
+}

@@ -44,6 +44,10 @@ pub enum StoreError {
         "other workers are running {name:?} in {place}; give every worker the same input, without --fresh, or stop them first"
     )]
     Running { place: String, name: String },
+    /// Other workers took over this one's jobs, so its write was refused. The worker loop meets
+    /// this by starting afresh.
+    #[error("this worker's lease ran out, and its jobs were given to others")]
+    LeaseLost,
     /// A filter named a job that is not in the failure queue.
     #[error("no job with the id {id:?} is in the failure queue; list it to see the ids")]
     NotFailed { id: String },

@@ -8,10 +8,14 @@
 //!
 //! Stores decide nothing, and do not look inside a job's saved state.
 
+mod postgres;
 mod sqlite;
 
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Kind, Reason, Tick};
@@ -26,6 +30,9 @@ use crate::location::Location;
 const MAX_ID_BYTES: usize = 1024;
 /// Well inside both databases' gigabyte a value.
 const MAX_PAYLOAD_BYTES: usize = 256 << 20;
+
+/// How long a worker that shares a store may be silent before others take over its jobs.
+pub(crate) const LEASE: Duration = Duration::from_secs(10);
 
 /// A job's number within its batch, from 1, in order of arrival. Never used twice.
 pub(crate) type JobNumber = i64;
@@ -46,19 +53,27 @@ pub(crate) trait Store: Send {
     /// Makes `input` the batch's input.
     fn load(&mut self, load: &Load, input: &mut Input) -> Result<Loaded>;
     /// Adds to a queue the jobs whose ids are new, and says how many those were.
-    fn put(&mut self, jobs: &[Put]) -> Result<u64>;
+    fn put(&mut self, jobs: &[Put], now: Tick) -> Result<u64>;
+    /// Deletes a queue's jobs that are done or dropped, and says how many.
+    fn prune(&mut self) -> Result<u64>;
 
     fn results(&mut self, order: Order, visit: ResultVisitor<'_>) -> Result<()>;
     fn failures(&mut self, filter: &Filter, visit: FailureVisitor<'_>) -> Result<()>;
     fn retry(&mut self, filter: &Filter) -> Result<Retried>;
     fn drop_failed(&mut self, filter: &Filter) -> Result<u64>;
 
-    /// Becomes a worker. The methods below need that.
-    fn join(&mut self) -> Result<()>;
+    /// Becomes a worker, which the methods below need, and says whether it is the only one.
+    fn join(&mut self) -> Result<bool>;
     /// Lanes that have pending jobs, in order of number.
     fn lanes(&mut self, after: LaneNumber, count: usize) -> Result<Vec<Lane>>;
     fn claim(&mut self, claims: &[Claim], now: Tick) -> Result<Vec<Claimed>>;
-    fn commit(&mut self, commit: &Commit) -> Result<()>;
+    /// Returns the lanes that jobs moved to.
+    fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>>;
+    /// Books times to leave that no other worker gets, and returns the first. A store with room
+    /// for only one worker leaves the pacing to it.
+    fn reserve(&mut self, _slots: Slots) -> Result<Option<Tick>> {
+        Ok(None)
+    }
     /// Shows that the worker is alive, and reports what others have done.
     fn news(&mut self) -> Result<News>;
     /// Gives up every claim. Tries still in flight stay so, as after a crash.
@@ -108,23 +123,44 @@ impl Purpose<'_> {
 
 /// A store that the caller's threads and the worker's take turns with.
 #[derive(Clone)]
-pub(crate) struct SharedStore(Arc<Mutex<Box<dyn Store>>>);
+pub(crate) struct SharedStore {
+    store: Arc<Mutex<Box<dyn Store>>>,
+    /// Whether it has room for several workers.
+    pub is_shared: bool,
+    pub give_up: GiveUp,
+}
+
+/// Tells a store, from another thread, to stop waiting for its server.
+#[derive(Clone, Default)]
+pub(crate) struct GiveUp(Arc<AtomicBool>);
+
+impl GiveUp {
+    pub fn set(&self, give_up: bool) {
+        self.0.store(give_up, Ordering::Relaxed);
+    }
+
+    fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 impl SharedStore {
     pub fn open(location: &Location, purpose: Purpose<'_>) -> Result<Self> {
+        let give_up = GiveUp::default();
         let store: Box<dyn Store> = match location {
             Location::File(path) => Box::new(sqlite::Sqlite::open(Some(path), purpose)?),
             Location::Temporary => Box::new(sqlite::Sqlite::open(None, purpose)?),
-            Location::Postgres(_) => {
-                return Err(StoreError::Missing { place: location.to_string() });
+            Location::Postgres(url) => {
+                Box::new(postgres::Postgres::open(url, purpose, give_up.clone())?)
             }
         };
-        Ok(Self(Arc::new(Mutex::new(store))))
+        let is_shared = matches!(location, Location::Postgres(_));
+        Ok(Self { store: Arc::new(Mutex::new(store)), is_shared, give_up })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Box<dyn Store>> {
         // A visitor that panicked left nothing half done: its transaction was rolled back.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.store.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -174,7 +210,7 @@ pub enum Order {
 pub(crate) struct Put {
     pub id: String,
     pub payload: Vec<u8>,
-    pub due: Option<Tick>,
+    pub delay: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -213,6 +249,14 @@ pub(crate) enum Pick {
 /// A claim stops short once it holds this much, so that large jobs do not fill the memory.
 const CLAIM_BYTES: usize = 4 << 20;
 
+/// A request for evenly spaced times at which tries of one lane may leave.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slots {
+    pub lane: LaneNumber,
+    pub count: u32,
+    pub interval: Duration,
+}
+
 /// The answer to a [`Claim`].
 #[derive(Debug, Default)]
 pub(crate) struct Claimed {
@@ -250,7 +294,7 @@ pub(crate) struct Commit {
     pub starts: Vec<(JobNumber, Vec<u8>)>,
     /// Whether the commit must outlast a power cut, because a start is not safe to repeat.
     pub sync: bool,
-    pub lanes: Vec<(LaneNumber, LaneMemory)>,
+    pub lanes: BTreeMap<LaneNumber, LaneMemory>,
     pub tally: Tally,
 }
 
@@ -264,7 +308,7 @@ pub(crate) enum Change {
         saved: Vec<u8>,
         held: bool,
     },
-    /// The job is due at once in the lane of this name, and no longer claimed.
+    /// The job is due at once in the lane of this name, and stays claimed.
     Move {
         lane: String,
         saved: Vec<u8>,
@@ -284,15 +328,15 @@ pub(crate) struct Failed {
     pub stays_in_lane: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct News {
     /// Changes when anyone else may have made jobs claimable.
     pub revision: i64,
     pub tally: Tally,
-    /// Living workers, this one included.
+    /// Workers that hold a lease, this one included.
     pub workers: usize,
-    /// Lanes whose memory another worker has changed.
-    pub lanes: Vec<(LaneNumber, LaneMemory)>,
+    /// Lanes whose memory has changed lately. A rate that this worker wrote itself is left out.
+    pub lanes: Vec<Lane>,
 }
 
 /// The middles of `count` equal stretches of the jobs `first..=last`.

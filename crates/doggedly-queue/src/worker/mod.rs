@@ -1,5 +1,206 @@
-//! The worker loop.
+//! The worker loop: a thin driver between the scheduler, a store and a handler.
 
+mod control;
 mod handler;
+mod held;
+mod lanes;
+mod quota;
+mod run;
+mod writer;
 
-pub use handler::{Attempt, Ended, Fate, Handler, Outcome};
+use std::future::poll_fn;
+use std::io;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::Bytes;
+use doggedly::clock;
+use doggedly_core::{Policy, Tick};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::sleep_until;
+
+pub use self::control::{Control, Status};
+pub use self::handler::{Attempt, Ended, Fate, Handler, Outcome};
+use self::run::{Run, Terms, Try};
+use self::writer::{Reply, Writer};
+use crate::batch::Batch;
+use crate::counts::{Counts, Tally};
+use crate::error::{Result, StoreError};
+use crate::scheduler::{Halt, Limits};
+
+const STATUS_EVERY: Duration = Duration::from_millis(100);
+
+/// Gets each group of results once it is committed, on a thread where it may block.
+pub type Sink = Box<dyn FnMut(&[Bytes]) -> io::Result<()> + Send>;
+
+/// How to work a batch.
+pub struct Options {
+    /// Judges every try.
+    pub policy: Policy,
+    /// Concurrency is this worker's own. The rate is the total of all workers.
+    pub limits: Limits,
+    /// Work no more jobs than this, and leave the rest pending.
+    pub limit: Option<u64>,
+    /// Wait for more jobs when none is left, until told to stop.
+    pub forever: bool,
+    /// Gets this worker's results. If it fails, the run stops with its error.
+    pub sink: Option<Sink>,
+}
+
+impl Options {
+    /// The default limits, until no job is left.
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, limits: Limits::default(), limit: None, forever: false, sink: None }
+    }
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    /// How the batch stands now.
+    pub counts: Counts,
+    /// The lanes that halted, by name. Their jobs are pending.
+    pub halts: Vec<(String, Halt)>,
+    /// Whether the run was told to stop.
+    pub stopped: bool,
+}
+
+impl Batch {
+    /// Works the pending jobs until each is done, has failed or is in a halted lane.
+    ///
+    /// It needs a tokio runtime with timers. Dropping the future is as safe as a crash. An error
+    /// means that something could not be written, and that nothing more was sent.
+    pub async fn work<H: Handler>(
+        &self,
+        handler: &H,
+        options: Options,
+        control: &Control,
+    ) -> Result<Report> {
+        let Options { policy, limits, mut limit, forever, sink } = options;
+        let terms = Terms { policy, limits, forever, shared: self.store.is_shared };
+        let (sink, mut new_run) = (Arc::new(Mutex::new(sink)), true);
+        loop {
+            let mut writer = Writer::start(self.store.clone(), sink.clone(), new_run);
+            let mut run = Run::new(handler, terms.clone(), limit);
+            let left = drive(&mut run, &mut writer, handler, control).await;
+            let (error, halts);
+            (error, (halts, limit)) = (run.error.take(), run.end());
+            match error.map_or(left, Err) {
+                // Others have taken over our jobs, so all that we knew of them is void.
+                Err(StoreError::LeaseLost) => new_run = false,
+                outcome => {
+                    let counts = Counts::from(&outcome?);
+                    control.publish(Status { counts: counts.clone(), ..Status::default() });
+                    return Ok(Report { counts, halts, stopped: control.is_stopping() });
+                }
+            }
+        }
+    }
+}
+
+/// Passes events between the books, the store's thread and the handler until the run is over.
+async fn drive<H: Handler>(
+    run: &mut Run<'_, H>,
+    writer: &mut Writer,
+    handler: &H,
+    control: &Control,
+) -> Result<Tally> {
+    let (mut readying, mut running) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let (mut stop, mut abort) = (pin!(control.stopping().fuse()), pin!(control.aborting().fuse()));
+    let mut timer = pin!(sleep_until(clock::instant(Tick::ZERO).into()));
+    let (mut timer_at, mut status_at, mut leaving) = (Tick::ZERO, Tick::ZERO, false);
+    poll_fn(|context| {
+        loop {
+            if stop.poll_unpin(context).is_ready() {
+                run.stop(None);
+            }
+            if abort.poll_unpin(context).is_ready() {
+                run.stop(None);
+                running.clear();
+                writer.hurry();
+            }
+            while let Poll::Ready(reply) = writer.poll_reply(context) {
+                let now = clock::now();
+                match reply {
+                    Reply::Reserved(slots, first) => run.reserved(slots, first),
+                    Reply::Committed(moved_to) => run.committed(moved_to, now),
+                    Reply::Listed(page, more) => run.listed(page, more, now),
+                    Reply::Claimed(claim, claimed) => run.claimed(claim, claimed, now),
+                    Reply::News(news, rounds) => run.hear(news, rounds, now),
+                    Reply::SinkFailed(error) => run.stop(Some(error.into())),
+                    Reply::Left(outcome) => return Poll::Ready(outcome),
+                }
+            }
+            if leaving {
+                return Poll::Pending;
+            }
+
+            running
+                .extend(run.to_run.drain(..).map(|(attempt, ready)| make(handler, attempt, ready)));
+            while let Poll::Ready(Some((attempt, outcome, note))) = running.poll_next_unpin(context)
+            {
+                run.ran(attempt, outcome, note, clock::now());
+            }
+            let now = clock::now();
+            run.act(now);
+            readying
+                .extend(run.to_ready.drain(..).map(|(attempt, at)| prepare(handler, attempt, at)));
+            if run.is_stopping() {
+                readying.clear();
+            }
+            let mut declined = false;
+            while let Poll::Ready(Some((attempt, ready))) = readying.poll_next_unpin(context) {
+                declined |= !run.readied(attempt, ready, now);
+            }
+            if let Some(round) = run.next_round(now) {
+                writer.submit(round);
+            }
+
+            if running.is_empty() && run.is_over() {
+                writer.finish();
+                leaving = true;
+            } else if now >= status_at {
+                control.publish(run.status(running.len(), now));
+                status_at = now + STATUS_EVERY;
+            }
+            if declined {
+                // The scheduler has those jobs back. Let other tasks run before it offers them again.
+                context.waker().wake_by_ref();
+            }
+            let wake_at = run.wake_at.min(status_at);
+            if wake_at != timer_at {
+                timer.as_mut().reset(clock::instant(wake_at).into());
+                timer_at = wake_at;
+            }
+            if leaving || timer.poll_unpin(context).is_pending() {
+                return Poll::Pending;
+            }
+            timer_at = Tick::ZERO;
+        }
+    })
+    .await
+}
+
+async fn prepare<H: Handler>(handler: &H, attempt: Try, at: Tick) -> (Try, Option<H::Ready>) {
+    if at > Tick::ZERO && at > clock::now() {
+        // Boxed, so that the common try without a slot does not carry a timer around.
+        Box::pin(sleep_until(clock::instant(at).into())).await;
+    }
+    let ready = handler.ready(&attempt.job.data.job).await;
+    (attempt, ready)
+}
+
+async fn make<H: Handler>(handler: &H, attempt: Try, ready: H::Ready) -> (Try, Outcome, H::Note) {
+    let (job, progress) = (attempt.job.data.job.clone(), attempt.job.progress);
+    let given = Attempt {
+        job,
+        number: progress.attempts,
+        elapsed: progress.spent,
+        timeout: attempt.timeout,
+    };
+    let (outcome, note) = handler.run(given, ready).await;
+    (attempt, outcome, note)
+}

@@ -78,6 +78,12 @@ impl Gathered {
     }
 }
 
+fn read_lane(row: &Row<'_>) -> rusqlite::Result<Lane> {
+    let paused_until = row.get::<_, Option<i64>>(2)?.map(read_time);
+    let memory = LaneMemory { paused_until, rate: row.get(3)?, halt: None };
+    Ok(Lane { number: row.get(0)?, name: row.get(1)?, memory })
+}
+
 impl<'a> Tables<'a> {
     pub(super) fn lanes(self, after: LaneNumber, count: usize) -> Outcome<Vec<Lane>> {
         let n = self.n;
@@ -88,12 +94,13 @@ impl<'a> Tables<'a> {
                  OR EXISTS (SELECT 1 FROM waiting_{n} WHERE lane = l.lane AND state = {CLAIMABLE}))
              ORDER BY lane LIMIT ?"
         ))?;
-        let lanes = select.query_map([after, count as i64], |row| {
-            let paused_until = row.get::<_, Option<i64>>(2)?.map(read_time);
-            let memory = LaneMemory { paused_until, rate: row.get(3)?, halt: None };
-            Ok(Lane { number: row.get(0)?, name: row.get(1)?, memory })
-        })?;
-        Ok(lanes.collect::<Result<_, _>>()?)
+        Ok(select.query_map([after, count as i64], read_lane)?.collect::<Result<_, _>>()?)
+    }
+
+    pub(super) fn lane(self, lane: LaneNumber) -> Outcome<Lane> {
+        let select =
+            format!("SELECT lane, name, paused_until, rate FROM lanes_{} WHERE lane = ?", self.n);
+        Ok(self.statement(&select)?.query_row([lane], read_lane)?)
     }
 
     pub(super) fn claim(self, cursors: &mut Cursors, claim: Claim, now: Tick) -> Outcome<Claimed> {

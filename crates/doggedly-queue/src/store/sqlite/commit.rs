@@ -4,11 +4,13 @@ use rusqlite::params;
 
 use super::schema::{CLAIMABLE, CLAIMED};
 use super::{Outcome, Tables, insert_rows};
-use crate::store::{Change, Commit, Failed, JobNumber, Key, LaneNumber, stored_time};
+use crate::store::{Change, Commit, Failed, JobNumber, Key, Lane, LaneNumber, stored_time};
 
 impl Tables<'_> {
-    pub(super) fn commit(self, commit: &Commit, keep_results: bool) -> Outcome<()> {
+    /// Returns the lanes that jobs moved to.
+    pub(super) fn commit(self, commit: &Commit, keep_results: bool) -> Outcome<Vec<Lane>> {
         let n = self.n;
+        let mut moved_to: Vec<Lane> = Vec::new();
         let mut were_fresh = Vec::with_capacity(commit.changes.len());
         let mut results = Vec::with_capacity(commit.changes.len());
         for (key, change) in &commit.changes {
@@ -28,7 +30,11 @@ impl Tables<'_> {
                     self.wait(key.job, key.lane, stored_time(*due), state, saved)?;
                 }
                 Change::Move { lane, saved } => {
-                    self.wait(key.job, self.lane_number(lane)?, 0, CLAIMABLE, saved)?;
+                    let lane = self.lane_number(lane)?;
+                    self.wait(key.job, lane, 0, CLAIMED, saved)?;
+                    if moved_to.iter().all(|known| known.number != lane) {
+                        moved_to.push(self.lane(lane)?);
+                    }
                 }
                 Change::Fail(failed) => self.fail(*key, failed)?,
             }
@@ -49,7 +55,8 @@ impl Tables<'_> {
                 lane
             ])?;
         }
-        self.count(&commit.tally, false)
+        self.count(&commit.tally, false)?;
+        Ok(moved_to)
     }
 
     pub(super) fn wait(

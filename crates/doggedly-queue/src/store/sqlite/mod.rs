@@ -218,7 +218,7 @@ impl<'a> Tables<'a> {
         Ok(())
     }
 
-    fn put(self, jobs: &[Put]) -> Outcome<u64> {
+    fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
         let n = self.n;
         let last: i64 = self
             .statement("SELECT last_job FROM batches WHERE number = ?")?
@@ -233,11 +233,10 @@ impl<'a> Tables<'a> {
             if insert.execute(params![next, job.id, job.payload])? == 0 {
                 continue;
             }
-            match job.due {
-                None => drop(fresh.execute([next])?),
-                Some(due) => {
-                    self.wait(next, QUEUE_LANE, stored_time(due), schema::CLAIMABLE, &[])?
-                }
+            if job.delay.is_zero() {
+                fresh.execute([next])?;
+            } else {
+                self.wait(next, QUEUE_LANE, stored_time(now + job.delay), schema::CLAIMABLE, &[])?;
             }
             next += 1;
         }
@@ -377,9 +376,21 @@ impl Store for Sqlite {
         Ok(loaded)
     }
 
-    fn put(&mut self, jobs: &[Put]) -> Result<u64> {
+    fn put(&mut self, jobs: &[Put], now: Tick) -> Result<u64> {
         self.set_syncing(false)?;
-        self.write(|tables| tables.put(jobs))
+        self.write(|tables| tables.put(jobs, now))
+    }
+
+    fn prune(&mut self) -> Result<u64> {
+        self.write(|Tables { db, n }| {
+            let delete = format!(
+                "DELETE FROM jobs_{n} AS j
+                 WHERE NOT EXISTS (SELECT 1 FROM fresh_{n} WHERE lane = j.lane AND job = j.job)
+                     AND job NOT IN (SELECT job FROM waiting_{n})
+                     AND job NOT IN (SELECT job FROM failed_{n})"
+            );
+            Ok(db.execute(&delete, [])? as u64)
+        })
     }
 
     fn results(&mut self, order: Order, visit: ResultVisitor<'_>) -> Result<()> {
@@ -398,7 +409,7 @@ impl Store for Sqlite {
         self.write(|tables| tables.drop_failed(filter))
     }
 
-    fn join(&mut self) -> Result<()> {
+    fn join(&mut self) -> Result<bool> {
         if self.working {
             return Err(StoreError::InUse { place: self.place.clone() });
         }
@@ -414,7 +425,7 @@ impl Store for Sqlite {
         self.write(|tables| tables.recover())?;
         (self.cursors, self.flight) = Default::default();
         (self.working, self.queue_lock) = (true, lock);
-        Ok(())
+        Ok(true)
     }
 
     fn lanes(&mut self, after: LaneNumber, count: usize) -> Result<Vec<Lane>> {
@@ -430,12 +441,12 @@ impl Store for Sqlite {
         claimed
     }
 
-    fn commit(&mut self, commit: &Commit) -> Result<()> {
+    fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>> {
         self.set_syncing(commit.sync)?;
         let (mut flight, keep_results) = (std::mem::take(&mut self.flight), self.path.is_some());
         let committed = self.write(|tables| {
-            tables.commit(commit, keep_results)?;
-            flight.record(tables, commit)
+            flight.record(tables, commit)?;
+            tables.commit(commit, keep_results)
         });
         self.flight = flight;
         self.cursors.forget(commit);

@@ -1,0 +1,148 @@
+//! A durable queue for any work.
+
+mod worker;
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use doggedly::clock;
+use serde::Serialize;
+
+pub use self::worker::{Task, Worker, handler_failed, handler_work};
+use crate::batch::Batch;
+use crate::counts::Counts;
+use crate::error::{Result, StoreError};
+use crate::job::{FailedJob, Filter, Retried};
+use crate::location::Location;
+use crate::store::{Purpose, Put, SharedStore, check_job};
+
+/// A durable queue of jobs whose payloads are `T`, stored as JSON.
+///
+/// Any number of processes may put jobs. One at a time may work a queue in a file, and any number
+/// one in PostgreSQL. Every method here blocks briefly, and may be called from a handler.
+pub struct Queue<T> {
+    batch: Batch,
+    payload: PhantomData<fn(T) -> T>,
+}
+
+impl<T> Clone for Queue<T> {
+    fn clone(&self) -> Self {
+        Self { batch: self.batch.clone(), payload: PhantomData }
+    }
+}
+
+/// A payload with an id or a delay. A bare payload converts into one with neither.
+#[derive(Clone, Debug)]
+pub struct Entry<T> {
+    payload: T,
+    id: Option<String>,
+    delay: Duration,
+}
+
+impl<T> Entry<T> {
+    /// A job that is due at once and gets a random id.
+    pub fn new(payload: T) -> Self {
+        Self { payload, id: None, delay: Duration::ZERO }
+    }
+
+    /// Names the job. It is not added if the queue has ever had a job of this id.
+    #[must_use]
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
+    }
+
+    /// Keeps the job from starting for this long.
+    #[must_use]
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+}
+
+impl<T> From<T> for Entry<T> {
+    fn from(payload: T) -> Self {
+        Self::new(payload)
+    }
+}
+
+impl<T> Queue<T> {
+    /// The name of a queue that was given none.
+    pub const DEFAULT_NAME: &str = "default";
+
+    /// Opens or creates the queue in a file or at a `postgres://` URL.
+    pub fn open(location: impl Into<Location>) -> Result<Self> {
+        Self::open_named(location, Self::DEFAULT_NAME)
+    }
+
+    /// Opens or creates one of several queues that share a file or a database.
+    pub fn open_named(location: impl Into<Location>, name: &str) -> Result<Self> {
+        let store = SharedStore::open(&location.into(), Purpose::Queue(name))?;
+        Ok(Self { batch: Batch { store }, payload: PhantomData })
+    }
+
+    /// Adds a job, and says whether it was new.
+    pub fn put(&self, job: impl Into<Entry<T>>) -> Result<bool>
+    where
+        T: Serialize,
+    {
+        Ok(self.put_many([job])? == 1)
+    }
+
+    /// Adds all of these jobs or none, and says how many were new.
+    pub fn put_many(&self, jobs: impl IntoIterator<Item = impl Into<Entry<T>>>) -> Result<u64>
+    where
+        T: Serialize,
+    {
+        let encode = |Entry { payload, id, delay }| {
+            let payload = serde_json::to_vec(&payload).map_err(|error| {
+                StoreError::BadJob(format!("a payload cannot be written as JSON: {error}"))
+            })?;
+            // Ids that ascend with time keep the index's writes together.
+            let id = id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+            check_job(&id, &payload).map_err(StoreError::BadJob)?;
+            Ok(Put { id, payload, delay })
+        };
+        let jobs = jobs.into_iter().map(|job| encode(job.into())).collect::<Result<Vec<_>>>()?;
+        self.batch.store.lock().put(&jobs, clock::now())
+    }
+
+    /// Sets up a worker for this queue.
+    pub fn worker(&self) -> Worker<T> {
+        Worker::new(self.clone())
+    }
+
+    /// How the queue stands.
+    pub fn counts(&self) -> Result<Counts> {
+        self.batch.counts()
+    }
+
+    /// The entries of the failure queue that `filter` selects, oldest job first.
+    pub fn failed(&self, filter: &Filter) -> Result<Vec<FailedJob>> {
+        let mut failed = Vec::new();
+        self.batch.failures(filter, |job| {
+            failed.push(job);
+            Ok(())
+        })?;
+        Ok(failed)
+    }
+
+    /// See [`Batch::retry`].
+    pub fn retry_failed(&self, filter: &Filter) -> Result<Retried> {
+        self.batch.retry(filter)
+    }
+
+    /// See [`Batch::drop_failed`].
+    pub fn drop_failed(&self, filter: &Filter) -> Result<u64> {
+        self.batch.drop_failed(filter)
+    }
+
+    /// Deletes the jobs that are done or dropped, and says how many. Their ids may then be used
+    /// again. The counts stay.
+    pub fn prune(&self) -> Result<u64> {
+        self.batch.store.lock().prune()
+    }
+
+    /// The same jobs without their type, to be worked by a [`Handler`](crate::Handler) of your own.
+    pub fn as_batch(&self) -> &Batch {
+        &self.batch
+    }
+}

@@ -1,0 +1,276 @@
+//! Working a queue with a function.
+
+use std::any::Any;
+use std::error::Error;
+use std::fmt::{Debug, Write};
+use std::num::NonZeroU32;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use doggedly::AnyError;
+use doggedly_core::{Failure, Hints, Kind, Policy, Rate, Redactor, Sent, Work, format_duration};
+use futures_util::FutureExt;
+use serde::de::DeserializeOwned;
+
+use super::Queue;
+use crate::counts::Counts;
+use crate::error::Result;
+use crate::job::{Details, Job};
+use crate::scheduler::{Limits, Trouble};
+use crate::worker::{Attempt, Control, Ended, Fate, Handler, Options, Outcome};
+
+const EXCERPT_BYTES: usize = 500;
+/// Ends a `source()` chain that leads back into itself.
+const MOST_CAUSES: usize = 16;
+
+type Rule = Arc<dyn Fn(&(dyn Error + 'static)) -> bool + Send + Sync>;
+
+/// A job as its handler gets it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Task<T> {
+    /// The same on every try and in every process, so it can serve as an idempotency key.
+    pub id: String,
+    /// What was put.
+    pub payload: T,
+    /// Which try this is, from 1.
+    pub attempt: u32,
+    /// The time that `attempt_timeout` and `deadline` leave this try. An async handler is cut
+    /// then; a blocking one cannot be.
+    pub timeout: Option<Duration>,
+}
+
+/// How to work a [`Queue`].
+#[must_use = "nothing happens until `run` or `run_blocking`"]
+pub struct Worker<T> {
+    queue: Queue<T>,
+    options: Options,
+    control: Control,
+    when: Option<Rule>,
+}
+
+impl Options {
+    /// What suits a queue: one job at a time and in order, and no halts.
+    pub fn for_queue(policy: Policy) -> Self {
+        let limits = Limits {
+            concurrency: NonZeroU32::MIN,
+            trouble: Trouble::Wait,
+            hold_back: false,
+            ..Limits::default()
+        };
+        Self { limits, ..Self::new(policy) }
+    }
+}
+
+impl<T> Worker<T> {
+    pub(super) fn new(queue: Queue<T>) -> Self {
+        let options = Options::for_queue(Policy::default());
+        Self { queue, options, control: Control::default(), when: None }
+    }
+
+    /// The policy for every job. Unless it says `idempotent`, a job whose worker died during a
+    /// try goes to the failure queue as `unsafe`.
+    pub fn policy(mut self, policy: impl Into<Policy>) -> Self {
+        self.options.policy = policy.into();
+        self
+    }
+
+    /// How many tries this worker has in flight at most. The default, and the least, is 1.
+    pub fn concurrency(mut self, tries: u32) -> Self {
+        self.options.limits.concurrency = NonZeroU32::new(tries).unwrap_or(NonZeroU32::MIN);
+        self
+    }
+
+    /// How often tries may start, over all workers.
+    pub fn rate(mut self, rate: Rate) -> Self {
+        self.options.limits.rate = Some(rate);
+        self
+    }
+
+    /// Waits for more jobs when none is left, until the [control](Self::control) stops it.
+    pub fn forever(mut self) -> Self {
+        self.options.forever = true;
+        self
+    }
+
+    /// Lets `control` stop and watch the worker.
+    pub fn control(self, control: &Control) -> Self {
+        Self { control: control.clone(), ..self }
+    }
+
+    /// Retries the errors that `rule` accepts, in place of those known to be transient.
+    pub fn when(
+        self,
+        rule: impl Fn(&(dyn Error + 'static)) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { when: Some(Arc::new(rule)), ..self }
+    }
+}
+
+impl<T: DeserializeOwned> Worker<T> {
+    /// Works the queue until no job is pending, delayed and waiting ones included.
+    ///
+    /// The handler's futures all run within this one, so they must not block.
+    pub async fn run<F, E, Via>(self, handler: impl Fn(Task<T>) -> F) -> Result<Counts>
+    where
+        F: Future<Output = Result<(), E>>,
+        E: AnyError<Via> + Debug,
+    {
+        let when = self.when.clone();
+        self.work(|task: Task<T>| async {
+            let timeout = task.timeout.unwrap_or(Duration::MAX);
+            let caught = AssertUnwindSafe(async { handler(task).await }).catch_unwind();
+            match tokio::time::timeout(timeout, caught).await {
+                Ok(ended) => judge(ended, when.as_ref()),
+                Err(_) => handler_failed(
+                    Failure::of(Kind::ReadTimeout),
+                    &format!("the handler was cut after {}", format_duration(timeout)),
+                ),
+            }
+        })
+        .await
+    }
+
+    /// As [`run`](Self::run), with a thread for each try in flight. Not for use inside a runtime.
+    pub fn run_blocking<E, Via>(
+        self,
+        handler: impl Fn(Task<T>) -> Result<(), E> + Send + Sync + 'static,
+    ) -> Result<Counts>
+    where
+        T: Send + 'static,
+        E: AnyError<Via> + Debug,
+    {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(self.options.limits.concurrency.get() as usize)
+            .enable_time()
+            .build()?;
+        let shared = Arc::new((handler, self.when.clone()));
+        let counts = runtime.block_on(self.work(|task| {
+            let shared = shared.clone();
+            tokio::task::spawn_blocking(move || {
+                let (handler, when) = &*shared;
+                judge(panic::catch_unwind(AssertUnwindSafe(|| handler(task))), when.as_ref())
+            })
+            .map(|joined| joined.unwrap_or_else(|error| Outcome::Fatal(error.into())))
+        }));
+        // After an abort, handlers may still be running.
+        runtime.shutdown_background();
+        counts
+    }
+
+    async fn work<F: Future<Output = Outcome>>(
+        self,
+        call: impl Fn(Task<T>) -> F,
+    ) -> Result<Counts> {
+        let handler = Function(|attempt: Attempt| {
+            let Attempt { job, number, timeout, .. } = attempt;
+            let called = serde_json::from_slice(job.payload()).map(|payload| {
+                call(Task { id: job.id().into(), payload, attempt: number, timeout })
+            });
+            async {
+                match called {
+                    Ok(outcome) => outcome.await,
+                    Err(error) => {
+                        // serde's own message quotes the payload.
+                        let (expected, column) = (std::any::type_name::<T>(), error.column());
+                        let message =
+                            format!("the payload is no {expected}: see its column {column}");
+                        handler_failed(Failure::of(Kind::Malformed).with_sent(Sent::No), &message)
+                    }
+                }
+            }
+        });
+        Ok(self.queue.batch.work(&handler, self.options, &self.control).await?.counts)
+    }
+}
+
+/// What the resend rule knows of a queue's job: if its worker dies, it may have taken effect.
+pub fn handler_work() -> Work {
+    Work { idempotent_method: false, ..Work::default() }
+}
+
+/// The outcome of a queue's handler that failed with this message, which is redacted here.
+///
+/// Unlike a death, an error is the handler's own report. It is judged as a retried function's
+/// would be, unless it tells of a request that is not safe to repeat.
+pub fn handler_failed(failure: Failure, message: &str) -> Outcome {
+    let excerpt = Redactor::new().excerpt(message.as_bytes(), EXCERPT_BYTES);
+    let details = Details { status: failure.http_status(), url: String::new(), excerpt };
+    let failure = failure.with_work(failure.work.unwrap_or_default());
+    Outcome::Failed { failure, details, resume: None }
+}
+
+fn judge<E: AnyError<Via> + Debug, Via>(
+    ended: Result<Result<(), E>, Box<dyn Any + Send>>,
+    when: Option<&Rule>,
+) -> Outcome {
+    let other = Failure::of(Kind::Other);
+    match ended {
+        Ok(Ok(())) => Outcome::Done { result: Bytes::new(), hints: Hints::default() },
+        Ok(Err(error)) => {
+            let text: Box<dyn Error>;
+            let error = match error.as_error() {
+                Some(error) => error,
+                None => {
+                    text = format!("{error:?}").into();
+                    &*text
+                }
+            };
+            let mut message = error.to_string();
+            for cause in
+                std::iter::successors(error.source(), |&cause| cause.source()).take(MOST_CAUSES)
+            {
+                let _ = write!(message, ": {cause}");
+            }
+            let failure = doggedly::classify(error);
+            let wanted = failure.wanted.or_else(|| when.map(|rule| rule(error)));
+            handler_failed(Failure { wanted, ..failure }, &message)
+        }
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+            handler_failed(other, &format!("the handler panicked: {text}"))
+        }
+    }
+}
+
+struct Function<C>(C);
+
+impl<C: Fn(Attempt) -> F, F: Future<Output = Outcome>> Handler for Function<C> {
+    type Ready = ();
+    /// The redacted message of a failure.
+    type Note = String;
+
+    fn work(&self, _: &Job) -> Work {
+        handler_work()
+    }
+
+    async fn ready(&self, _: &Job) -> Option<()> {
+        Some(())
+    }
+
+    async fn run(&self, attempt: Attempt, (): ()) -> (Outcome, String) {
+        let outcome = self.0(attempt).await;
+        let message = match &outcome {
+            Outcome::Failed { details, .. } => details.excerpt.clone(),
+            _ => String::new(),
+        };
+        (outcome, message)
+    }
+
+    fn ended(&self, job: &Job, error: Option<String>, &Ended { attempt, kind, fate }: &Ended) {
+        let error_type = kind.map(Kind::as_str);
+        match fate {
+            Fate::Done => {}
+            Fate::Retry { wait } => {
+                let wait_ms = wait.as_millis() as u64;
+                tracing::warn!(target: "doggedly", request_id = job.id(), attempt, error_type, wait_ms, final_state = "retry", error, "retrying");
+            }
+            Fate::Stop(reason) => {
+                tracing::error!(target: "doggedly", request_id = job.id(), attempt, error_type, final_state = reason.as_str(), error, "giving up");
+            }
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Taking in a batch's input.
+
+use std::collections::HashMap;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use tokio_postgres::error::SqlState;
+
+use super::Tables;
+use super::link::{Fault, Outcome, Session};
+use super::schema::{self, SET_ASIDE, UNCLAIMED};
+use crate::counts::Tally;
+use crate::error::StoreError;
+use crate::load::{Input, Load, Loaded};
+
+/// Returns the batch's number too. Workers that start together load one after the other, and all
+/// but the first find nothing to change.
+pub(super) fn run(
+    db: &Session,
+    place: &str,
+    name: &str,
+    load: &Load,
+    input: &mut Input,
+) -> Outcome<(i64, Loaded)> {
+    let running = || StoreError::Running { place: place.into(), name: name.into() }.into();
+    db.bulk(|| {
+        schema::lock_batch(db, name)?;
+        let (tables, loaded) = match Tables::find(db, name)? {
+            Some(tables) if !load.fresh => {
+                let known = "SELECT digests FROM doggedly.batches WHERE number = $1";
+                if input.skip_known(&db.value::<Vec<u8>>(known, &[&tables.n])?)? {
+                    (tables, Loaded { jobs: input.rows(), added: 0, removed: 0 })
+                } else if tables.has_living_workers()? {
+                    return Err(running());
+                } else {
+                    (tables, tables.merge(input)?)
+                }
+            }
+            old => {
+                if let Some(old) = old {
+                    if old.has_living_workers()? {
+                        return Err(running());
+                    }
+                    schema::drop_batch(db, old.n)?;
+                }
+                let tables = Tables::create(db, name, false, old.map(|old| old.n))?;
+                (tables, tables.fill(input)?)
+            }
+        };
+        db.execute(
+            "UPDATE doggedly.batches SET meta = $1, digests = $2 WHERE number = $3",
+            &[&load.meta.as_bytes(), &input.digests(), &tables.n],
+        )?;
+        Ok((tables.n, loaded))
+    })
+}
+
+impl Tables<'_> {
+    /// Watches the leases until one is renewed or all have run out, and then ends those.
+    fn has_living_workers(self) -> Outcome<bool> {
+        let latest = || {
+            self.db.value::<Option<SystemTime>>(
+                "SELECT max(expires) FROM doggedly.workers
+                 WHERE batch = $1 AND expires > clock_timestamp()",
+                &[&self.n],
+            )
+        };
+        let first = latest()?;
+        while let Some(expires) = latest()? {
+            if Some(expires) > first {
+                return Ok(true);
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+        self.end_expired_leases()?;
+        Ok(self.db.row("SELECT FROM doggedly.workers WHERE batch = $1", &[&self.n])?.is_some())
+    }
+
+    /// Copies the rest of the input into a table shaped like `jobs`, numbered by position.
+    fn copy(self, input: &mut Input, table: &str) -> Outcome<()> {
+        let insert = format!(
+            "INSERT INTO {table} (job, position, id, lane, derived, fingerprint, line, payload)
+             SELECT $1 + row, $1 + row - 1, id, lane, derived, fingerprint, line, payload
+             FROM unnest($2::text[], $3::bigint[], $4::bool[], $5::bigint[], $6::bigint[], $7::bytea[])
+                 WITH ORDINALITY AS r (id, lane, derived, fingerprint, line, payload, row)"
+        );
+        while let Some((first, chunk)) = input.next()? {
+            let lanes: HashMap<_, _> = (self.lanes_named(chunk.jobs().map(|job| job.lane))?)
+                .into_iter()
+                .map(|(number, name)| (name, number))
+                .collect();
+            let (ids, lanes, derived, fingerprints, lines, payloads): (
+                Vec<_>,
+                Vec<_>,
+                Vec<_>,
+                Vec<_>,
+                Vec<_>,
+                Vec<_>,
+            ) = (chunk.jobs())
+                .map(|job| {
+                    let (fingerprint, line) = (job.fingerprint as i64, job.line as i64);
+                    (job.id, lanes.get(job.lane), job.derived, fingerprint, line, job.payload)
+                })
+                .collect();
+            let first = first as i64;
+            self.db.execute(
+                &insert,
+                &[&first, &ids, &lanes, &derived, &fingerprints, &lines, &payloads],
+            )?;
+        }
+        Ok(())
+    }
+
+    fn fill(self, input: &mut Input) -> Outcome<Loaded> {
+        let Self { db, n } = self;
+        let jobs = format!("doggedly.jobs_{n}");
+        self.copy(input, &jobs)?;
+        db.run("SAVEPOINT unindexed")?;
+        match schema::index_ids(db, n) {
+            Err(Fault::Postgres(error)) if error.code() == Some(&SqlState::UNIQUE_VIOLATION) => {
+                db.run("ROLLBACK TO unindexed")?;
+                self.settle_ids(&jobs, 0)?;
+                schema::index_ids(db, n)?;
+            }
+            indexed => indexed?,
+        }
+        db.run(&format!(
+            "INSERT INTO doggedly.pending_{n} (job, lane, size)
+             SELECT job, lane, octet_length(payload) FROM {jobs}"
+        ))?;
+        schema::index_jobs(db, n)?;
+        self.count(&Tally::added(input.rows()), true)?;
+        Ok(Loaded { jobs: input.rows(), added: input.rows(), removed: 0 })
+    }
+
+    /// Numbers the repeats of derived ids in `table`, and refuses those of given ones. The rows
+    /// follow `unchanged` others, which are already in `jobs`.
+    fn settle_ids(self, table: &str, unchanged: u64) -> Outcome<()> {
+        let Self { db, n } = self;
+        let earlier = match unchanged {
+            0 => format!("doggedly.jobs_{n} e WHERE false"),
+            _ => format!("doggedly.jobs_{n} e WHERE e.present AND e.position < {unchanged}"),
+        };
+        let duplicate = format!(
+            "SELECT id, first, line FROM (
+                 SELECT id, line, first_value(line) OVER same AS first, row_number() OVER same AS repeat
+                 FROM (SELECT id, line, position FROM {table} WHERE NOT derived
+                       UNION ALL SELECT id, line, position FROM {earlier} AND NOT derived) given
+                 WINDOW same AS (PARTITION BY id ORDER BY position)
+             ) numbered WHERE repeat > 1 ORDER BY line LIMIT 1"
+        );
+        if let Some(row) = db.row(&duplicate, &[])? {
+            let (first, line) =
+                (row.try_get::<_, i64>(1)? as u64, row.try_get::<_, i64>(2)? as u64);
+            return Err(StoreError::Duplicate { id: row.try_get(0)?, first, line }.into());
+        }
+        // `.` follows `-`, so the range holds the id and its numbered repeats.
+        db.run(&format!(
+            "WITH before AS MATERIALIZED (
+                 SELECT id, (SELECT count(*) FROM {earlier} AND e.id >= ids.id AND e.id < ids.id || '.'
+                             AND (e.id = ids.id OR starts_with(e.id, ids.id || '-'))) AS repeats
+                 FROM (SELECT DISTINCT id FROM {table} WHERE derived) ids
+             ), numbered AS (
+                 SELECT job, repeats + row_number() OVER (PARTITION BY id ORDER BY job) AS repeat
+                 FROM {table} JOIN before USING (id) WHERE derived
+             )
+             UPDATE {table} t SET id = id || '-' || repeat
+             FROM numbered WHERE numbered.job = t.job AND repeat > 1"
+        ))
+    }
+
+    fn merge(self, input: &mut Input) -> Outcome<Loaded> {
+        let (Self { db, n }, unchanged) = (self, input.rows());
+        let [jobs, pending, failed] =
+            ["jobs", "pending", "failed"].map(|table| format!("doggedly.{table}_{n}"));
+        db.run(&format!(
+            "CREATE TEMP TABLE staged (LIKE {jobs} INCLUDING DEFAULTS) ON COMMIT DROP"
+        ))?;
+        self.copy(input, "staged")?;
+        db.run("ANALYZE staged")?;
+        self.settle_ids("staged", unchanged)?;
+        let conflict = format!(
+            "SELECT id, s.line FROM staged s JOIN {jobs} j USING (id)
+             WHERE s.fingerprint <> j.fingerprint ORDER BY s.position LIMIT 1"
+        );
+        if let Some(row) = db.row(&conflict, &[])? {
+            let line = row.try_get::<_, i64>(1)? as u64;
+            return Err(StoreError::Conflict { id: row.try_get(0)?, line }.into());
+        }
+        let remove = format!(
+            "UPDATE {jobs} j SET present = false WHERE present AND position >= {unchanged}
+             AND NOT EXISTS (SELECT FROM staged WHERE id = j.id)"
+        );
+        let removed = db.execute(&remove, &[])?;
+        let add = format!(
+            "WITH added AS (
+                 INSERT INTO {jobs} (job, id, lane, derived, fingerprint, position, line, payload)
+                 SELECT (SELECT coalesce(max(job), 0) FROM {jobs}) + row_number() OVER (ORDER BY position),
+                        id, lane, derived, fingerprint, position, line, payload
+                 FROM staged s WHERE NOT EXISTS (SELECT FROM {jobs} WHERE id = s.id)
+                 RETURNING job, lane, octet_length(payload)
+             )
+             INSERT INTO {pending} (job, lane, size) SELECT * FROM added"
+        );
+        let added = db.execute(&add, &[])?;
+        db.run(&format!(
+            "UPDATE {jobs} j SET position = s.position, line = s.line, payload = s.payload, present = true
+             FROM staged s WHERE s.id = j.id
+                 AND (j.position, j.line, j.payload, j.present) <> (s.position, s.line, s.payload, true);
+             UPDATE {pending} p SET worker = CASE WHEN present THEN {UNCLAIMED} ELSE {SET_ASIDE} END
+             FROM {jobs} j WHERE j.job = p.job AND present = (worker = {SET_ASIDE});
+             UPDATE {failed} f SET set_aside = NOT present
+             FROM {jobs} j WHERE j.job = f.job AND present = set_aside;"
+        ))?;
+        let count = |rows: String| db.value::<i64>(&format!("SELECT count(*) FROM {rows}"), &[]);
+        let old = self.tally()?;
+        let pending = count(format!("{pending} WHERE worker <> {SET_ASIDE}"))? - old.pending;
+        let failed = count(format!("{failed} WHERE NOT set_aside"))? - old.failed;
+        self.count(&Tally { pending, failed, ..Tally::default() }, true)?;
+        Ok(Loaded { jobs: input.rows(), added, removed })
+    }
+}

@@ -1,0 +1,306 @@
+//! The store in PostgreSQL, for any number of workers.
+
+mod address;
+mod claim;
+mod commit;
+mod failures;
+mod lease;
+mod link;
+mod load;
+mod schema;
+mod tally;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use doggedly_core::Tick;
+
+use self::lease::{GRACE, Lease};
+use self::link::{Link, Outcome, Session, damaged};
+use self::schema::FRESH;
+use super::{
+    Claim, Claimed, Commit, FailureVisitor, GiveUp, Header, Lane, LaneNumber, News, Order, Purpose,
+    Put, QUEUE_LANE, ResultVisitor, Slots, Store, new_salt, stored_time,
+};
+use crate::counts::Tally;
+use crate::error::{Result, StoreError};
+use crate::job::{Filter, Retried};
+use crate::load::{Input, Load, Loaded};
+use crate::location::Location;
+
+/// How long a caller waits for a server that has gone away, and how long a worker does.
+const PATIENCE: Duration = Duration::from_secs(15);
+const WORKERS_PATIENCE: Duration = Duration::from_secs(300);
+
+pub(super) struct Postgres {
+    link: Link,
+    place: String,
+    name: String,
+    /// The batch's number, once it exists.
+    number: Option<i64>,
+    lease: Option<Lease>,
+}
+
+/// One batch's tables.
+#[derive(Clone, Copy)]
+struct Tables<'a> {
+    db: &'a Session,
+    n: i64,
+}
+
+impl<'a> Tables<'a> {
+    fn find(db: &'a Session, name: &str) -> Outcome<Option<Self>> {
+        let found = db.row("SELECT number FROM doggedly.batches WHERE name = $1", &[&name])?;
+        found.map(|row| Ok(Self { db, n: row.try_get(0)? })).transpose()
+    }
+
+    fn create(db: &'a Session, name: &str, is_queue: bool, number: Option<i64>) -> Outcome<Self> {
+        let n = db.value(
+            "INSERT INTO doggedly.batches (number, name, is_queue, salt)
+             VALUES (coalesce($1, nextval('doggedly.batches_number_seq')), $2, $3, $4) RETURNING number",
+            &[&number, &name, &is_queue, &&new_salt()[..]],
+        )?;
+        schema::create_batch(db, n)?;
+        Ok(Self { db, n })
+    }
+
+    fn create_queue(db: &'a Session, name: &str) -> Outcome<Self> {
+        db.transaction(|| {
+            schema::lock_batch(db, name)?;
+            if let Some(created_meanwhile) = Self::find(db, name)? {
+                return Ok(created_meanwhile);
+            }
+            let tables = Self::create(db, name, true, None)?;
+            schema::index_ids(db, tables.n)?;
+            schema::index_jobs(db, tables.n)?;
+            tables.lanes_named([""].into_iter())?;
+            Ok(tables)
+        })
+    }
+
+    /// The numbers of the lanes with these names, which are created if need be.
+    fn lanes_named<'n>(
+        self,
+        names: impl Iterator<Item = &'n str>,
+    ) -> Outcome<Vec<(LaneNumber, String)>> {
+        let Self { db, n } = self;
+        let mut seen = BTreeSet::new();
+        let names: Vec<&str> = names.filter(|name| seen.insert(*name)).collect();
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        // The filter spares the sequence, which a conflict would advance.
+        let insert = format!(
+            "INSERT INTO doggedly.lanes_{n} (name) SELECT name FROM unnest($1::text[]) AS new (name)
+             WHERE (SELECT lane FROM doggedly.lanes_{n} WHERE name = new.name) IS NULL
+             ON CONFLICT DO NOTHING"
+        );
+        db.execute(&insert, &[&names])?;
+        let select = format!("SELECT lane, name FROM doggedly.lanes_{n} WHERE name = ANY ($1)");
+        let rows = db.rows(&select, &[&names])?;
+        rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+    }
+
+    fn put(self, jobs: &[Put]) -> Outcome<u64> {
+        let Self { db, n } = self;
+        let count = tally::add(
+            n,
+            "(SELECT unnest(array['pending', 'revision']), count(*) FROM added) AS c (name, count)",
+        );
+        let put = format!(
+            "WITH new AS (
+                 SELECT nextval('doggedly.jobs_{n}_job_seq') AS job, *
+                 FROM unnest($1::text[], $2::bytea[], $3::bigint[]) AS new (id, payload, delay)
+             ), added AS (
+                 INSERT INTO doggedly.jobs_{n} (job, id, lane, payload)
+                 SELECT job, id, {QUEUE_LANE}, payload FROM new ON CONFLICT (id) DO NOTHING RETURNING job
+             ), pending AS (
+                 INSERT INTO doggedly.pending_{n} (job, lane, due, size)
+                 SELECT job, {QUEUE_LANE}, CASE delay WHEN 0 THEN {FRESH}
+                     ELSE least(doggedly.clock()::numeric + delay, {})::bigint END, octet_length(payload)
+                 FROM new WHERE job = ANY (array(TABLE added))
+             ), counts AS ({count})
+             SELECT count(*) FROM added",
+            i64::MAX
+        );
+        let (ids, payloads, delays): (Vec<_>, Vec<_>, Vec<_>) = (jobs.iter())
+            .map(|job| {
+                let delay = stored_time(Tick::ZERO + job.delay);
+                (&job.id[..], &job.payload[..], delay)
+            })
+            .collect();
+        Ok(db.value::<i64>(&put, &[&ids, &payloads, &delays])? as u64)
+    }
+
+    fn results(self, order: Order, visit: ResultVisitor<'_>) -> Outcome<()> {
+        let Self { db, n } = self;
+        let order = match order {
+            Order::Finished { skip } => format!("number OFFSET {skip}"),
+            Order::Input => "position, job".into(),
+        };
+        let select = format!(
+            "SELECT id, result FROM doggedly.results_{n} JOIN doggedly.jobs_{n} USING (job) ORDER BY {order}"
+        );
+        db.stream(&select, |row| {
+            Ok(visit(row.try_get(0)?, row.try_get(1)?).map_err(StoreError::Output)?)
+        })
+    }
+}
+
+impl Postgres {
+    pub fn open(url: &str, purpose: Purpose<'_>, give_up: GiveUp) -> Result<Self> {
+        let place = Location::Postgres(url.into()).to_string();
+        let open = || {
+            let mut link = Link::open(url, give_up)?;
+            let (name, number) = link.retrying(PATIENCE, |db| {
+                schema::prepare(db, &place, !matches!(purpose, Purpose::Inspect(_)))?;
+                let existing = (db
+                    .rows("SELECT name, is_queue FROM doggedly.batches ORDER BY name", &[])?)
+                .iter()
+                .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
+                .collect::<Outcome<_>>()?;
+                let name = purpose.choose(&place, existing)?;
+                let tables = match (Tables::find(db, &name)?, purpose) {
+                    (None, Purpose::Queue(_)) => Some(Tables::create_queue(db, &name)?),
+                    (found, _) => found,
+                };
+                Ok((name, tables.map(|tables| tables.n)))
+            })?;
+            Ok(Self { link, place: place.clone(), name, number, lease: None })
+        };
+        open().map_err(|fault: link::Fault| fault.at(&place))
+    }
+
+    /// Runs `body` on the batch, again if the connection is lost. One never loaded is empty.
+    fn repeatable<T: Default>(
+        &mut self,
+        mut body: impl FnMut(Tables<'_>) -> Outcome<T>,
+    ) -> Result<T> {
+        let Some(n) = self.number else { return Ok(T::default()) };
+        let outcome = self.link.retrying(PATIENCE, |db| body(Tables { db, n }));
+        outcome.map_err(|fault| fault.at(&self.place))
+    }
+
+    fn once<T: Default>(&mut self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
+        let Some(n) = self.number else { return Ok(T::default()) };
+        let outcome = self.link.checked(PATIENCE).and_then(|db| body(Tables { db, n }));
+        outcome.map_err(|fault| fault.at(&self.place))
+    }
+
+    fn as_worker<T: Default>(
+        &mut self,
+        mut body: impl FnMut(&mut Lease, Tables<'_>) -> Outcome<T>,
+    ) -> Result<T> {
+        let Some(n) = self.number else { return Ok(T::default()) };
+        let lease = self.lease.as_mut().ok_or(StoreError::LeaseLost)?;
+        let outcome = self.link.retrying(WORKERS_PATIENCE, |db| body(lease, Tables { db, n }));
+        outcome.map_err(|fault| fault.at(&self.place))
+    }
+}
+
+impl Store for Postgres {
+    fn header(&mut self) -> Result<Option<Header>> {
+        self.repeatable(|Tables { db, n }| {
+            let select = "SELECT meta, salt FROM doggedly.batches WHERE number = $1";
+            let Some(row) = db.row(select, &[&n])? else { return Ok(None) };
+            Ok(Some(Header {
+                meta: String::from_utf8(row.try_get(0)?).map_err(damaged)?,
+                salt: row.try_get::<_, &[u8]>(1)?.try_into().map_err(damaged)?,
+            }))
+        })
+    }
+
+    fn tally(&mut self) -> Result<Tally> {
+        self.repeatable(|tables| tables.tally())
+    }
+
+    fn load(&mut self, load: &Load, input: &mut Input) -> Result<Loaded> {
+        let (number, loaded) = (self.link.checked(PATIENCE))
+            .and_then(|db| load::run(db, &self.place, &self.name, load, input))
+            .map_err(|fault| fault.at(&self.place))?;
+        self.number = Some(number);
+        Ok(loaded)
+    }
+
+    fn put(&mut self, jobs: &[Put], _: Tick) -> Result<u64> {
+        self.repeatable(|tables| tables.put(jobs))
+    }
+
+    fn prune(&mut self) -> Result<u64> {
+        self.once(|Tables { db, n }| {
+            let delete = format!(
+                "DELETE FROM doggedly.jobs_{n} j
+                 WHERE NOT EXISTS (SELECT FROM doggedly.pending_{n} WHERE job = j.job)
+                     AND NOT EXISTS (SELECT FROM doggedly.failed_{n} WHERE job = j.job)"
+            );
+            db.bulk(|| db.execute(&delete, &[]))
+        })
+    }
+
+    fn results(&mut self, order: Order, visit: ResultVisitor<'_>) -> Result<()> {
+        self.once(|tables| tables.results(order, visit))
+    }
+
+    fn failures(&mut self, filter: &Filter, visit: FailureVisitor<'_>) -> Result<()> {
+        self.once(|tables| tables.failures(filter, visit))
+    }
+
+    fn retry(&mut self, filter: &Filter) -> Result<Retried> {
+        self.once(|tables| tables.retry(filter))
+    }
+
+    fn drop_failed(&mut self, filter: &Filter) -> Result<u64> {
+        self.once(|tables| tables.drop_failed(filter))
+    }
+
+    fn join(&mut self) -> Result<bool> {
+        if self.lease.is_some() {
+            return Err(StoreError::InUse { place: format!("this connection to {}", self.place) });
+        }
+        let name = self.name.clone();
+        let joined = self.repeatable(|tables| tables.join(&name).map(Some))?;
+        Ok(joined.is_none_or(|(lease, alone)| {
+            self.lease = Some(lease);
+            alone
+        }))
+    }
+
+    fn lanes(&mut self, after: LaneNumber, count: usize) -> Result<Vec<Lane>> {
+        self.as_worker(|lease, tables| lease.lanes(tables, after, count))
+    }
+
+    fn claim(&mut self, claims: &[Claim], _: Tick) -> Result<Vec<Claimed>> {
+        let taken = self.as_worker(|lease, tables| lease.take(tables, claims))?;
+        self.as_worker(|lease, tables| lease.read(tables, claims, &taken))
+    }
+
+    fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>> {
+        self.as_worker(|lease, tables| lease.commit(tables, commit))
+    }
+
+    fn reserve(&mut self, slots: Slots) -> Result<Option<Tick>> {
+        let span = stored_time(Tick::ZERO + slots.interval.saturating_mul(slots.count));
+        self.as_worker(|lease, Tables { db, n }| {
+            // A reservation lost in a crash costs nothing, so it need not wait for the disk.
+            let reserve = format!(
+                "UPDATE doggedly.lanes_{n} SET next_slot = greatest(next_slot, doggedly.clock()) + $1
+                 WHERE lane = $2 RETURNING next_slot - $1, set_config('synchronous_commit', 'off', true)"
+            );
+            let row = db.row(&reserve, &[&span, &slots.lane])?;
+            row.map(|row| Ok(lease.skew.here(row.try_get(0)?))).transpose()
+        })
+    }
+
+    fn news(&mut self) -> Result<News> {
+        let mut may_take_over = !self.link.reconnected_within(GRACE);
+        // A second run of the closure follows a reconnection.
+        self.as_worker(|lease, tables| lease.news(tables, std::mem::take(&mut may_take_over)))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        match self.lease.take() {
+            Some(lease) => self.repeatable(|tables| tables.leave(lease.worker)),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Stopping and watching a worker from outside.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use doggedly_core::Tick;
+use doggedly_core::guards::Guard;
+use tokio::sync::watch;
+
+use crate::counts::Counts;
+
+/// A handle on a running worker. Clones share it, and work from any thread.
+#[derive(Clone, Debug, Default)]
+pub struct Control(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    wish: watch::Sender<Wish>,
+    status: Mutex<Status>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Wish {
+    #[default]
+    Work,
+    Stop,
+    Abort,
+}
+
+/// How a worker is getting on, at most a tenth of a second ago.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// The counts of the whole batch, over all workers.
+    pub counts: Counts,
+    /// Jobs that failed a try under this worker and wait for another.
+    pub waiting: usize,
+    /// This worker's tries in flight.
+    pub in_flight: usize,
+    /// Lanes whose jobs are parked: the name, the guard that holds them, and until when.
+    pub paused: Vec<(String, Guard, Tick)>,
+}
+
+impl Control {
+    /// Starts no further try, and lets those in flight finish.
+    pub fn stop(&self) {
+        self.wish(Wish::Stop);
+    }
+
+    /// Drops the tries in flight too. They count as having died with their worker.
+    pub fn abort(&self) {
+        self.wish(Wish::Abort);
+    }
+
+    /// Whether a stop or an abort was asked for.
+    pub fn is_stopping(&self) -> bool {
+        *self.0.wish.borrow() >= Wish::Stop
+    }
+
+    /// Waits until a stop or an abort is asked for.
+    pub async fn stopping(&self) {
+        self.wished(Wish::Stop).await;
+    }
+
+    /// The worker's last report.
+    pub fn status(&self) -> Status {
+        self.0.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub(super) async fn aborting(&self) {
+        self.wished(Wish::Abort).await;
+    }
+
+    pub(super) fn publish(&self, status: Status) {
+        *self.0.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
+    }
+
+    fn wish(&self, wish: Wish) {
+        self.0.wish.send_modify(|so_far| *so_far = wish.max(*so_far));
+    }
+
+    async fn wished(&self, wish: Wish) {
+        // It cannot fail, as `self` holds the sender.
+        let _ = self.0.wish.subscribe().wait_for(|so_far| *so_far >= wish).await;
+    }
+}

@@ -1,0 +1,321 @@
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use doggedly_core::{Failure, Kind, Sent};
+use doggedly_queue::scheduler::{HaltCause, Trouble};
+use doggedly_queue::{Control, Filter, Options, Order, Outcome, StoreError};
+
+use crate::support::*;
+
+on_both_stores!(
+    every_job_ends_done_or_failed_and_is_counted,
+    the_sink_gets_the_results_in_their_stored_order,
+    a_failed_sink_stops_the_run_and_loses_nothing,
+    a_fatal_outcome_stops_the_run,
+    a_try_that_died_counts_and_only_a_safe_one_is_repeated,
+    a_job_that_always_kills_its_worker_runs_out_of_attempts,
+    a_key_protects_only_a_try_that_carried_it,
+    a_graceful_stop_leaves_no_try_in_doubt,
+    a_dropped_future_is_as_safe_as_a_crash,
+    an_unsent_try_spends_nothing,
+    a_hop_is_repeated_alone_even_after_a_restart,
+    a_wait_outlasts_a_restart,
+    a_pause_outlasts_a_restart,
+    an_endless_wait_saturates_and_the_job_stays_pending,
+    a_limit_works_the_first_jobs_to_their_end,
+    a_halted_lane_keeps_its_jobs_for_the_next_run,
+    a_run_of_bad_jobs_is_no_outage,
+    thousands_of_lanes_are_all_found,
+    large_payloads_are_claimed_a_few_at_a_time,
+    any_series_of_deaths_loses_and_repeats_nothing,
+);
+
+fn number(id: &str) -> usize {
+    id.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+}
+
+fn every_job_ends_done_or_failed_and_is_counted(place: Place) {
+    let batch = place.loaded(numbered("job", 1000));
+    let handler = script(|try_| match (number(try_.job.id()) % 50, try_.number) {
+        (0, _) => status(404),
+        (1, _) => status(500),
+        (2, 1) => status(503),
+        (3, 1) => failure(Failure::of(Kind::Connection).with_sent(Sent::No)),
+        _ => done(try_),
+    });
+    let report = handler.finish(&batch, options(16, &[]));
+    let counts = &report.counts;
+    assert_eq!(
+        (counts.first_try, counts.recovered, counts.failed, counts.pending),
+        (920, 40, 40, 0)
+    );
+    assert_eq!(counts.requests as usize, handler.tried().len() - 20);
+    let kinds = [("bad_request", 20), ("connection", 20), ("server", 100)];
+    assert_eq!(counts.kinds, kinds.map(|(kind, tries)| (kind.into(), tries)).into());
+    assert_eq!(failed(&batch)[..2], ["job0 permanent 1", "job1 attempts 4"]);
+    assert_eq!(&place.inspect().counts().unwrap(), counts);
+}
+
+fn the_sink_gets_the_results_in_their_stored_order(place: Place) {
+    let (batch, sunk) = (place.loaded(numbered("job", 500)), Arc::new(Mutex::new(Vec::new())));
+    let kept = sunk.clone();
+    let sink = Box::new(move |results: &[Bytes]| {
+        kept.lock().unwrap().extend(results.iter().map(|r| String::from_utf8(r.to_vec()).unwrap()));
+        Ok(())
+    });
+    let flaky = script(|try_| {
+        if (number(try_.job.id()) % 9, try_.number) == (0, 1) { status(503) } else { done(try_) }
+    });
+    let report = flaky.finish(&batch, Options { sink: Some(sink), ..options(8, &[]) });
+    let stored: Vec<_> =
+        results(&batch, Order::Finished { skip: 123 }).into_iter().map(|r| r.1).collect();
+    let sunk = sunk.lock().unwrap();
+    assert_eq!(stored, sunk[123..]);
+    assert_eq!(report.counts.result_bytes as usize, sunk.concat().len());
+}
+
+fn a_failed_sink_stops_the_run_and_loses_nothing(place: Place) {
+    let (batch, handler) = (place.loaded(numbered("post", 2000)), always_done());
+    let sink = Box::new(|_: &[Bytes]| Err(io::ErrorKind::StorageFull.into()));
+    let error = block_on(batch.work(
+        &handler,
+        Options { sink: Some(sink), ..options(4, &[]) },
+        &Control::default(),
+    ));
+    assert!(matches!(error, Err(StoreError::Output(_))));
+    assert!(handler.tried().len() <= 12, "{} tries", handler.tried().len());
+    assert_eq!(handler.finish(&batch, options(64, &[])).counts.done, 2000);
+    assert_eq!(handler.tried().len(), 2000);
+}
+
+fn a_fatal_outcome_stops_the_run(place: Place) {
+    let batch = place.loaded(["post", "next"]);
+    let full = script(|_| Some(Outcome::Fatal(io::Error::other("no room"))));
+    let error = block_on(batch.work(&full, options(1, &[]), &Control::default())).unwrap_err();
+    assert_eq!((error.to_string(), full.tried()), ("no room".into(), vec!["post".into()]));
+    always_done().finish(&batch, options(1, &[]));
+    assert_eq!(
+        (failed(&batch), done_ids(&batch)),
+        (vec!["post unsafe 1".into()], vec!["next".into()])
+    );
+}
+
+fn a_try_that_died_counts_and_only_a_safe_one_is_repeated(place: Place) {
+    script(|_| None).die_after(2, &place.loaded(["get", "post", "post-fetched"]), options(2, &[]));
+    let (batch, next) = (place.open(), always_done());
+    let counts = next.finish(&batch, options(2, &[])).counts;
+    assert_eq!(sorted(next.tried()), ["get", "post-fetched"]);
+    assert_eq!(failed(&batch), ["post unsafe 1"]);
+    assert_eq!((counts.requests, counts.first_try, counts.recovered), (4, 1, 1));
+}
+
+fn a_job_that_always_kills_its_worker_runs_out_of_attempts(place: Place) {
+    let batch = place.loaded(["poison"]);
+    for _ in 0..3 {
+        script(|_| None).die_after(1, &batch, options(1, &[("attempts", "3")]));
+    }
+    let last = always_done();
+    last.finish(&batch, options(1, &[("attempts", "3")]));
+    assert_eq!((last.tried().len(), failed(&batch)), (0, vec!["poison attempts 3".into()]));
+}
+
+fn a_key_protects_only_a_try_that_carried_it(place: Place) {
+    let batch = place.loaded(["post-bare", "post-keyed;keyed"]);
+    script(|_| None).die_after(2, &batch, options(2, &[]));
+    load(&batch, ["post-bare;keyed", "post-keyed;keyed"]).unwrap();
+    always_done().finish(&batch, options(2, &[]));
+    assert_eq!(
+        (failed(&batch), done_ids(&batch)),
+        (vec!["post-bare unsafe 1".into()], vec!["post-keyed".into()])
+    );
+}
+
+fn a_graceful_stop_leaves_no_try_in_doubt(place: Place) {
+    let (batch, control, tries) =
+        (place.loaded(numbered("post", 1000)), Control::default(), AtomicUsize::new(0));
+    let handler = script(|try_| {
+        if tries.fetch_add(1, Relaxed) == 300 {
+            control.stop();
+        }
+        done(try_)
+    });
+    let report = block_on(batch.work(&handler, options(16, &[]), &control)).unwrap();
+    assert!(report.stopped && (301..=316).contains(&report.counts.done), "{report:?}");
+    assert_eq!(report.counts.requests, report.counts.done);
+    let counts = handler.finish(&batch, options(16, &[])).counts;
+    assert_eq!((counts.first_try, counts.requests, handler.tried().len()), (1000, 1000, 1000));
+}
+
+fn a_dropped_future_is_as_safe_as_a_crash(place: Place) {
+    let (batch, stuck, control) =
+        (place.loaded(["post", "next"]), script(|_| None), Control::default());
+    block_on(async {
+        tokio::select! {
+            _ = batch.work(&stuck, options(1, &[]), &control) => panic!("it cannot finish"),
+            () = until(|| stuck.tried().len() == 1) => {}
+        }
+    });
+    always_done().finish(&batch, options(1, &[]));
+    assert_eq!(
+        (failed(&batch), done_ids(&batch)),
+        (vec!["post unsafe 1".into()], vec!["next".into()])
+    );
+}
+
+fn an_unsent_try_spends_nothing(place: Place) {
+    let (batch, tries) = (place.loaded(["post"]), AtomicUsize::new(0));
+    let handler =
+        script(
+            |try_| if tries.fetch_add(1, Relaxed) < 9 { Some(Outcome::Unsent) } else { done(try_) },
+        );
+    let counts = handler.finish(&batch, options(1, &[("attempts", "1")])).counts;
+    assert_eq!((counts.first_try, counts.requests), (1, 1));
+}
+
+fn a_hop_is_repeated_alone_even_after_a_restart(place: Place) {
+    let batch = place.loaded(["post-far", "post-near", "get-far"]);
+    script(|try_| match try_.job.resume() {
+        None => moved(if try_.job.id().ends_with("far") { "elsewhere" } else { "main" }),
+        Some(_) => None,
+    })
+    .die_after(6, &batch, options(64, &[]));
+
+    let hops_only = script(|try_| {
+        assert_eq!((&try_.job.resume().unwrap()[..], try_.number), (&b"hop"[..], 2));
+        status(404)
+    });
+    assert_eq!(hops_only.finish(&batch, options(64, &[])).counts.requests, 9);
+
+    // From the failure queue a GET starts again at its beginning, and a POST must not.
+    assert_eq!(batch.retry(&Filter::default()).unwrap().retried, 3);
+    let last = script(|try_| {
+        assert_eq!(try_.job.resume().is_some(), try_.job.id().starts_with("post"));
+        done(try_)
+    });
+    assert_eq!(last.finish(&batch, options(64, &[])).counts.done, 3);
+}
+
+/// Stops once the first try has been judged, and says when that try began.
+fn fail_once_and_stop(place: &Place, rows: &[&str], status: u16) -> Instant {
+    let control = Control::default();
+    let handler = script(|_| {
+        control.stop();
+        retry_after(status, Duration::from_millis(700))
+    });
+    block_on(place.loaded(rows).work(&handler, options(1, &[]), &control)).unwrap();
+    handler.times()[0]
+}
+
+fn a_wait_outlasts_a_restart(place: Place) {
+    let (failed_at, next) = (fail_once_and_stop(&place, &["job"], 503), always_done());
+    assert_eq!(next.finish(&place.open(), options(1, &[])).counts.recovered, 1);
+    assert!(next.times()[0] - failed_at >= Duration::from_millis(700));
+}
+
+fn a_pause_outlasts_a_restart(place: Place) {
+    let (paused_at, next) = (fail_once_and_stop(&place, &["first", "second"], 429), always_done());
+    assert_eq!(next.finish(&place.open(), options(2, &[])).counts.done, 2);
+    assert!(next.times()[0] - paused_at >= Duration::from_millis(700));
+}
+
+fn an_endless_wait_saturates_and_the_job_stays_pending(place: Place) {
+    let (batch, handler) = (place.loaded(["job"]), script(|_| status(503)));
+    let for_ever = [("wait", "1e18"), ("max_wait", "1e18")];
+    for _ in 0..2 {
+        let control = Control::default();
+        let stop = async {
+            until(|| control.status().counts.kinds.contains_key("server")).await;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            control.stop();
+        };
+        let (report, ()) = block_on(async {
+            tokio::join!(batch.work(&handler, options(1, &for_ever), &control), stop)
+        });
+        assert_eq!((report.unwrap().counts.pending, handler.tried().len()), (1, 1));
+    }
+}
+
+fn a_limit_works_the_first_jobs_to_their_end(place: Place) {
+    let batch = place.loaded(numbered("job", 3000));
+    let handler = script(|try_| match (try_.job.id(), try_.number, try_.job.resume()) {
+        ("job1", 1, _) => status(503),
+        ("job2", _, None) => moved("elsewhere"),
+        _ => done(try_),
+    });
+    let counts = handler.finish(&batch, Options { limit: Some(50), ..options(8, &[]) }).counts;
+    assert_eq!((done_ids(&batch), counts.pending), (numbered("job", 50), 2950));
+}
+
+fn a_halted_lane_keeps_its_jobs_for_the_next_run(place: Place) {
+    let batch = place.loaded([numbered("locked/job", 2000), numbered("open/job", 200)].concat());
+    let no_token =
+        script(|try_| if try_.job.id().starts_with("locked") { status(401) } else { done(try_) });
+    let report = no_token.finish(&batch, options(16, &[]));
+    let [(lane, halt)] = &report.halts[..] else { panic!("{report:?}") };
+    assert!(lane == "locked" && matches!(halt.cause, HaltCause::FailingJobs { .. }), "{report:?}");
+    assert!(report.counts.done == 200 && report.counts.pending >= 1900, "{report:?}");
+
+    let report = always_done().finish(&batch, options(16, &[]));
+    assert_eq!((report.counts.done, report.counts.failed, report.halts.len()), (2200, 0, 0));
+}
+
+fn a_run_of_bad_jobs_is_no_outage(place: Place) {
+    let batch = place.loaded(numbered("job", 4000));
+    let handler =
+        script(
+            |try_| {
+                if (100..200).contains(&number(try_.job.id())) { status(400) } else { done(try_) }
+            },
+        );
+    let report = handler.finish(&batch, options(16, &[]));
+    assert_eq!((report.counts.done, report.counts.failed, report.halts.len()), (3900, 100, 0));
+    assert_eq!(handler.tried().len(), 4000);
+}
+
+fn thousands_of_lanes_are_all_found(place: Place) {
+    let rows: Vec<_> = (0..10_000).map(|n| format!("host{}/job{n}", n % 5000)).collect();
+    let (batch, handler) = (place.loaded(&rows), always_done());
+    handler.finish(&batch, options(64, &[]));
+    assert_eq!((handler.tried().len(), done_ids(&batch)), (10_000, rows));
+}
+
+fn large_payloads_are_claimed_a_few_at_a_time(place: Place) {
+    let rows: Vec<_> = (0..12).map(|n| format!("job{n};{}", "x".repeat(1 << 20))).collect();
+    let batch = place.loaded(&rows);
+    always_done().finish(&batch, options(4, &[]));
+    assert!(results(&batch, Order::Input).into_iter().map(|(_, result)| result).eq(rows));
+}
+
+fn any_series_of_deaths_loses_and_repeats_nothing(place: Place) {
+    let rows: Vec<_> =
+        (0..1500).map(|n| format!("h{}/{}{n}", n % 3, ["get", "post"][n % 2])).collect();
+    let (batch, rng) = (place.loaded(&rows), Mutex::new(fastrand::Rng::with_seed(5)));
+    let control = Mutex::new(Control::default());
+    let handler = script(|try_| match rng.lock().unwrap().u8(..100) {
+        0 => {
+            control.lock().unwrap().abort();
+            None
+        }
+        1..10 => status(500),
+        _ => done(try_),
+    });
+    let counts = loop {
+        let this_run = Control::default();
+        *control.lock().unwrap() = this_run.clone();
+        let mut options = options(8, &[("attempts", "2")]);
+        options.limits.trouble = Trouble::KeepGoing;
+        let report = block_on(batch.work(&handler, options, &this_run)).unwrap();
+        if !report.stopped {
+            break report.counts;
+        }
+    };
+    let failed_ids = failures(&batch, &Filter::default()).into_iter().map(|job| job.id);
+    assert_eq!(sorted(done_ids(&batch).into_iter().chain(failed_ids).collect()), sorted(rows));
+    assert_eq!((counts.pending, counts.requests as usize), (0, handler.tried().len()));
+    for (id, tries) in handler.tries_by_id() {
+        assert!(tries <= if id.contains("post") { 1 } else { 2 }, "{id} had {tries} tries");
+    }
+}

@@ -1,1 +1,22 @@
-//! The batch runner.
+//! A batch of HTTP requests: loading it, sending each try, and keeping the results file whole.
+//!
+//! What is sent when is decided in `doggedly-queue`, which calls the [`Sender`] for each try.
+
+mod clients;
+mod exchange;
+mod expect;
+mod load;
+mod record;
+mod result;
+mod results_file;
+mod resume;
+mod save;
+mod sender;
+
+pub use expect::Expect;
+pub use load::{LoadError, load};
+pub use results_file::{
+    Repair, ResultsError, ResultsFile, check_results_file, replace_results_file,
+};
+pub use save::SaveDir;
+pub use sender::{DEFAULT_MAX_BODY, Sender, SenderSettings, connect_timeout};

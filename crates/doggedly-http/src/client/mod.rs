@@ -11,6 +11,7 @@ mod variables;
 
 pub use body::{BodyError, read_body, read_prefix};
 pub use log::Log;
+pub(crate) use options::IDLE_TIMEOUT;
 pub use options::{ClientError, ClientOptions, Via};
 pub use tls::Tls;
 pub use variables::{VariableError, Variables};

@@ -9,7 +9,7 @@ use super::Tls;
 
 /// Common servers close an idle connection after five seconds. Ours must go first: a request
 /// written to a connection that is being closed may have been applied, and cannot be resent.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// The largest HTTP/2 response head. For HTTP/1.1, hyper's own limit is about the same.
 const MAX_HEAD_BYTES: u32 = 400 * 1024;
@@ -56,6 +56,15 @@ impl Default for ClientOptions {
 impl ClientOptions {
     /// Builds a client that neither retries nor follows redirects: one call is one request.
     pub fn build(&self) -> Result<reqwest::Client, ClientError> {
+        Ok(self.builder()?.build()?)
+    }
+
+    /// The same, but each connection is closed after its answer.
+    pub(crate) fn build_without_keep_alive(&self) -> Result<reqwest::Client, ClientError> {
+        Ok(self.builder()?.pool_max_idle_per_host(0).build()?)
+    }
+
+    fn builder(&self) -> Result<reqwest::ClientBuilder, ClientError> {
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("doggedly/", env!("CARGO_PKG_VERSION")))
             .tls_backend_preconfigured(self.tls.config())
@@ -78,7 +87,7 @@ impl ClientOptions {
         if !self.decompress {
             builder = builder.no_decompression();
         }
-        Ok(builder.build()?)
+        Ok(builder)
     }
 }
 

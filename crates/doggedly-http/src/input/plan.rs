@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::request::{parse_method, parse_url};
-use super::row::{Cell, Cells, Source, same_name};
+use super::row::{Cell, Members, Source, same_name};
 use super::template::{Body, Secrets, Template, content_type};
 use super::{Identity, Invalid, Request, Row, refuse};
 use crate::client::{Variables, headers};
@@ -207,7 +207,7 @@ impl Plan {
         }
         if let Some(own) = self.field(row, "headers")? {
             let own = own.text()?;
-            let Ok(Cells(own)) = serde_json::from_str(&own) else {
+            let Ok(Members(own)) = serde_json::from_str(&own) else {
                 refuse!("`headers` must be an object, such as {{\"Accept\": \"text/csv\"}}");
             };
             for (name, value) in own {

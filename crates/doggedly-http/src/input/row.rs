@@ -6,6 +6,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::json::quoted;
 use super::{Invalid, refuse};
 
 /// What a row was read from; also the first byte of its stored form.
@@ -48,7 +49,7 @@ impl<'a> Row<'a> {
             };
         let cells = match source {
             Source::List => Vec::new(),
-            Source::Json | Source::Table => match serde_json::from_str::<Cells>(text) {
+            Source::Json | Source::Table => match serde_json::from_str::<Members>(text) {
                 Ok(cells) => cells.0,
                 Err(error) if error.is_data() => {
                     refuse!("not a JSON object; put one object on each line")
@@ -65,6 +66,17 @@ impl<'a> Row<'a> {
     /// The row as a JSON object on one line, unless it was a bare URL.
     pub fn json(&self) -> Option<&'a str> {
         (self.source != Source::List).then_some(self.text)
+    }
+
+    /// The row as a JSON object, with each cell that is a URL passed through `change`.
+    pub fn with_urls(&self, change: impl Fn(&str) -> Cow<str>) -> String {
+        let members = self.cells.iter().map(|(name, value)| match Cell::Json(value.get()).text() {
+            Ok(text) if value.get().starts_with('"') && text.contains("://") => {
+                format!("{}:{}", quoted(name), quoted(&change(&text)))
+            }
+            _ => format!("{}:{value}", quoted(name)),
+        });
+        format!("{{{}}}", members.collect::<Vec<_>>().join(","))
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
@@ -162,15 +174,15 @@ pub(super) fn no_such_column<'n>(column: &str, names: impl Iterator<Item = &'n s
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// An object's members in order, duplicates included, with their values as they were written.
-pub(super) struct Cells<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
+pub struct Members<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
 
-impl<'de> Deserialize<'de> for Cells<'de> {
+impl<'de> Deserialize<'de> for Members<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Cells(Vec::new()))
+        deserializer.deserialize_map(Members(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Cells<'de> {
+impl<'de> Visitor<'de> for Members<'de> {
     type Value = Self;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

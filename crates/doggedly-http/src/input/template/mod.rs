@@ -6,6 +6,7 @@ mod url;
 
 pub(super) use body::{Body, content_type};
 use place::Place;
+pub(crate) use place::RESERVED;
 
 use super::{Invalid, Row};
 use crate::client::Variables;

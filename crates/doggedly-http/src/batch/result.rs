@@ -1,0 +1,119 @@
+//! A done job's line in the results.
+
+use std::borrow::Cow;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use encoding_rs::Encoding;
+use http::HeaderValue;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use crate::input::nests_too_deeply;
+
+/// How every line begins.
+pub(super) const LINE_START: &[u8] = b"{\"id\":";
+
+/// A body, in the most useful form that loses nothing of it.
+pub(super) enum Content<'a> {
+    Json(Cow<'a, str>),
+    Text(Cow<'a, str>),
+    Binary(&'a [u8]),
+    File(String),
+}
+
+impl<'a> Content<'a> {
+    /// A bare number or string is taken for JSON only if the server or the user says that it is.
+    pub fn of(body: &'a [u8], content_type: Option<&HeaderValue>, expects_json: bool) -> Self {
+        let content_type =
+            || content_type.and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let utf8 = str::from_utf8(body).ok().filter(|_| memchr::memchr(0, body).is_none());
+        let Some(text) = utf8.map(Cow::Borrowed).or_else(|| in_charset(body, content_type()))
+        else {
+            return Self::Binary(body);
+        };
+        let json = bare(&text);
+        let meant = expects_json || json.starts_with(['{', '[']) || content_type().contains("json");
+        if meant && !nests_too_deeply(json) && serde_json::from_str::<IgnoredAny>(json).is_ok() {
+            Self::Json(text)
+        } else {
+            Self::Text(text)
+        }
+    }
+
+    pub fn json(&self) -> Option<&str> {
+        match self {
+            Self::Json(text) => Some(bare(text)),
+            _ => None,
+        }
+    }
+}
+
+fn bare(json: &str) -> &str {
+    json.trim_start_matches('\u{feff}').trim_ascii()
+}
+
+fn in_charset<'a>(body: &'a [u8], content_type: &str) -> Option<Cow<'a, str>> {
+    let mut parameters = content_type.split(';').filter_map(|parameter| parameter.split_once('='));
+    let (_, label) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("charset"))?;
+    let (text, _, damaged) =
+        Encoding::for_label(label.trim_matches(['"', ' ']).as_bytes())?.decode(body);
+    (!damaged).then_some(text)
+}
+
+/// What a line says before the row and the body.
+#[derive(Serialize)]
+pub(super) struct Facts<'a> {
+    pub id: &'a str,
+    pub url: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub final_url: Option<String>,
+    pub status: u16,
+    pub attempts: u32,
+    pub elapsed_ms: u64,
+}
+
+/// The line, with its line feed. `row` and a JSON body are copied, so that numbers keep every digit.
+pub(super) fn line(facts: &Facts, row: Option<&str>, content: &Content) -> Vec<u8> {
+    fn write(line: &mut Vec<u8>, value: &impl Serialize) {
+        serde_json::to_writer(line, value).expect("strings and numbers are always JSON");
+    }
+    let body_length = match content {
+        Content::Json(text) | Content::Text(text) => text.len(),
+        Content::Binary(bytes) => bytes.len().div_ceil(3) * 4,
+        Content::File(path) => path.len(),
+    };
+    let mut line =
+        Vec::with_capacity(128 + facts.url.len() + row.map_or(0, str::len) + body_length);
+    write(&mut line, facts);
+    line.pop();
+    if let Some(row) = row {
+        line.extend_from_slice(b",\"row\":");
+        line.extend_from_slice(row.as_bytes());
+    }
+    match content {
+        Content::Json(text) => {
+            line.extend_from_slice(b",\"json\":");
+            // In valid JSON a line break stands between tokens, never inside a string.
+            let mut rest = bare(text).as_bytes();
+            while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
+                line.extend_from_slice(&rest[..end]);
+                rest = rest[end..].trim_ascii_start();
+            }
+            line.extend_from_slice(rest);
+        }
+        Content::Text(text) => {
+            line.extend_from_slice(b",\"text\":");
+            write(&mut line, text);
+        }
+        Content::Binary(bytes) => {
+            line.extend_from_slice(b",\"base64\":");
+            write(&mut line, &BASE64_STANDARD.encode(bytes));
+        }
+        Content::File(path) => {
+            line.extend_from_slice(b",\"file\":");
+            write(&mut line, path);
+        }
+    }
+    line.extend_from_slice(b"}\n");
+    line
+}

@@ -1,0 +1,101 @@
+//! A redirect's target as it is stored with its job, so that a retry repeats only that hop.
+
+use bytes::Bytes;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+
+use crate::client::Variables;
+use crate::client::redirect::Hop;
+use crate::input::RESERVED;
+
+/// Stands on both sides of a variable's name in a stored URL. No URL holds it.
+const MARK: char = '\0';
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    run: u64,
+    method: String,
+    url: String,
+    with_body: bool,
+    trusted: bool,
+    redirects: u8,
+}
+
+/// Stores hops without any variable's value, which servers like to echo into `Location`.
+pub(super) struct Hops {
+    /// Tells this run's hops from those of earlier ones.
+    run: u64,
+    /// Each way to spell a value, longest first, and the name that stands for it.
+    spellings: Vec<(String, String)>,
+}
+
+impl Hops {
+    pub fn new(variables: &Variables) -> Self {
+        let mut spellings = Vec::new();
+        for (name, value) in variables.iter() {
+            let encoded = utf8_percent_encode(value, RESERVED).to_string();
+            let forms = [
+                value.to_owned(),
+                encoded.replace("%2F", "/"),
+                encoded.replace("%20", "+"),
+                encoded.replace('%', "%25"),
+                utf8_percent_encode(value, NON_ALPHANUMERIC).to_string(),
+                encoded,
+            ];
+            spellings.extend(
+                forms.into_iter().zip(0..).map(|(form, number)| (form, format!("{name}.{number}"))),
+            );
+        }
+        spellings.sort_by_key(|(form, _)| std::cmp::Reverse(form.len()));
+        Self { run: fastrand::u64(..), spellings }
+    }
+
+    pub fn store(&self, hop: &Hop) -> Bytes {
+        let stored = Stored {
+            run: self.run,
+            method: hop.method.to_string(),
+            url: self.hide(hop.url.as_str()),
+            with_body: hop.with_body,
+            trusted: hop.trusted,
+            redirects: hop.redirects,
+        };
+        serde_json::to_vec(&stored).expect("a hop is always JSON").into()
+    }
+
+    /// The hop, and whether this run stored it. None if it names a variable that is no longer in use.
+    pub fn restore(&self, stored: &[u8]) -> Option<(Hop, bool)> {
+        let stored: Stored = serde_json::from_slice(stored).ok()?;
+        let pieces = stored.url.split(MARK).enumerate().map(|(index, piece)| match index % 2 {
+            0 => Some(piece),
+            _ => {
+                self.spellings.iter().find(|(_, name)| name == piece).map(|(form, _)| form.as_str())
+            }
+        });
+        let hop = Hop {
+            method: stored.method.parse().ok()?,
+            url: pieces.collect::<Option<String>>()?.parse().ok()?,
+            with_body: stored.with_body,
+            trusted: stored.trusted,
+            redirects: stored.redirects,
+        };
+        Some((hop, stored.run == self.run))
+    }
+
+    fn hide(&self, mut url: &str) -> String {
+        let mut hidden = String::new();
+        loop {
+            let found = self
+                .spellings
+                .iter()
+                .filter_map(|(form, name)| Some((url.find(form.as_str())?, form, name)));
+            let Some((start, form, name)) = found.min_by_key(|(start, ..)| *start) else {
+                return hidden + url;
+            };
+            hidden.push_str(&url[..start]);
+            hidden.push(MARK);
+            hidden.push_str(name);
+            hidden.push(MARK);
+            url = &url[start + form.len()..];
+        }
+    }
+}

@@ -1,1 +1,56 @@
-//! The Python bindings of doggedly.
+//! The Python bindings of doggedly: the extension `doggedly._native`.
+
+mod attempts;
+mod call;
+mod context;
+mod interpreter;
+mod observation;
+mod policy;
+#[cfg(feature = "proxies")]
+mod proxies;
+#[cfg(feature = "queue")]
+mod queue;
+mod report;
+mod retrier;
+mod run;
+mod slots;
+mod upstream;
+
+use pyo3::prelude::*;
+
+/// Runs the `doggedly` program, and returns its exit status.
+#[cfg(feature = "program")]
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    use std::io::Write;
+
+    py.detach(|| {
+        let status = doggedly_cli::main(arguments);
+        // Rust flushes when its own `main` returns. A closed pipe is no news by now.
+        let _ = std::io::stdout().flush();
+        status
+    })
+}
+
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<attempts::Attempt>()?;
+    module.add_class::<call::Call>()?;
+    module.add_class::<observation::Observation>()?;
+    module.add_class::<policy::Policy>()?;
+    module.add_class::<retrier::Retrier>()?;
+    module.add_class::<upstream::Upstream>()?;
+    module.add_function(wrap_pyfunction!(attempts::attempts, module)?)?;
+    module.add_function(wrap_pyfunction!(context::now, module)?)?;
+    module.add_function(wrap_pyfunction!(context::remaining, module)?)?;
+    module.add_function(wrap_pyfunction!(observation::is_transient, module)?)?;
+    context::watch_for_forks(module)?;
+    #[cfg(feature = "program")]
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    #[cfg(feature = "proxies")]
+    proxies::register(module)?;
+    #[cfg(feature = "queue")]
+    queue::register(module)?;
+    Ok(())
+}

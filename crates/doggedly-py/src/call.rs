@@ -1,0 +1,213 @@
+//! A call whose loop is written in Python: a coroutine's, an adapter's or the caller's own.
+
+use std::time::Duration;
+
+use doggedly_core::Work;
+use pyo3::exceptions::{PyBaseException, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
+
+use crate::attempts::Attempt;
+use crate::observation;
+use crate::report::Outcome;
+use crate::run::{Run, Step};
+
+/// Clients read a timeout of zero as "do not block", or refuse it.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
+
+/// One call. Ask `wait` or `step` before each try, and report how the try ended.
+#[pyclass(module = "doggedly._native")]
+pub struct Call {
+    /// None once the call is over.
+    pub run: Option<Run>,
+    /// An `Attempt` has been handed out, and has not reported yet.
+    pub in_attempt: bool,
+    new_key: Option<String>,
+}
+
+impl From<Run> for Call {
+    #[inline]
+    fn from(run: Run) -> Self {
+        Self { run: Some(run), in_attempt: false, new_key: None }
+    }
+}
+
+impl Call {
+    pub fn with_new_key(self, new_key: Option<String>) -> Self {
+        Self { new_key, ..self }
+    }
+
+    #[inline]
+    pub fn run(&mut self) -> PyResult<&mut Run> {
+        self.run.as_mut().ok_or_else(over)
+    }
+}
+
+fn over() -> PyErr {
+    PyRuntimeError::new_err("the call is over")
+}
+
+#[pymethods]
+impl Call {
+    /// Blocks until a try may leave. False if the call has stopped instead.
+    fn wait(&mut self, py: Python<'_>) -> PyResult<bool> {
+        self.run()?.wait(py)
+    }
+
+    /// True to try, False to stop; or else what to wait for before asking again: seconds, an
+    /// awaitable, or None for a slot.
+    fn step<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        match self.run()?.step(py)? {
+            Step::Go => true.into_bound_py_any(py),
+            Step::Stop => false.into_bound_py_any(py),
+            Step::Sleep(seconds) => seconds.into_bound_py_any(py),
+            Step::Await(hook) => Ok(hook.into_bound(py)),
+            Step::Slot => Ok(py.None().into_bound(py)),
+        }
+    }
+
+    /// Has `callback` called, on any thread, when a slot may be free. Returns the longest wait.
+    #[pyo3(signature = (callback, /))]
+    fn on_slot(&mut self, callback: Py<PyAny>) -> PyResult<Option<f64>> {
+        Ok(self.run()?.on_slot(callback))
+    }
+
+    /// The seconds that the try in flight has left, if it has a limit. Never zero.
+    #[getter]
+    fn time_left(&self) -> Option<f64> {
+        Some(self.run.as_ref()?.time_left()?.max(SHORTEST_TIMEOUT).as_secs_f64())
+    }
+
+    /// Whether the try in flight is past its limit.
+    #[getter]
+    fn is_overdue(&self) -> bool {
+        self.run.as_ref().and_then(Run::time_left) == Some(Duration::ZERO)
+    }
+
+    /// Reports a result. False if `until` refuses it.
+    #[pyo3(signature = (result, /))]
+    fn returned(&mut self, result: &Bound<'_, PyAny>) -> PyResult<bool> {
+        self.run()?.returned(result)
+    }
+
+    /// Reports an exception.
+    #[pyo3(signature = (error, /))]
+    fn failed(&mut self, error: &Bound<'_, PyBaseException>) -> PyResult<()> {
+        self.run()?.failed(error)
+    }
+
+    /// Ends a call that has stopped: returns the fallback or the response, or raises.
+    pub fn outcome<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.run.take().ok_or_else(over)?.outcome(py)
+    }
+
+    /// Gives back whatever the call holds.
+    pub fn close(&mut self) {
+        self.run = None;
+    }
+
+    /// The header and the idempotency key to add to the request, if it needs one.
+    #[getter]
+    fn new_key(&self) -> Option<(&str, &str)> {
+        let key = self.new_key.as_deref()?;
+        Some((self.run.as_ref()?.engine.policy().idempotency_header()?, key))
+    }
+
+    /// Says that the request's body cannot be sent a second time.
+    fn cannot_replay(&mut self) -> PyResult<()> {
+        if let Some((_, work)) = &mut self.run()?.request {
+            work.replayable = false;
+        }
+        Ok(())
+    }
+
+    /// The policy's connect and read timeouts for this request.
+    #[getter]
+    fn default_timeouts(&mut self) -> PyResult<(f64, f64)> {
+        let run = self.run()?;
+        let (policy, work) = (run.engine.policy(), run.request.as_ref().map(|(_, work)| *work));
+        let read = policy.read_timeout(work.unwrap_or_else(Work::default));
+        Ok((policy.connect_timeout().as_secs_f64(), read.as_secs_f64()))
+    }
+
+    /// The client's connect and read timeouts, with the policy's for those that it leaves open,
+    /// and neither beyond the try's limit.
+    #[pyo3(signature = (connect, read, /))]
+    fn timeouts(&mut self, connect: Option<f64>, read: Option<f64>) -> PyResult<(f64, f64)> {
+        let (defaults, left) =
+            (self.default_timeouts()?, self.time_left().unwrap_or(f64::INFINITY));
+        Ok((connect.unwrap_or(defaults.0).min(left), read.unwrap_or(defaults.1).min(left)))
+    }
+
+    /// Whether a response with this status is a failure.
+    #[pyo3(signature = (status, /))]
+    fn is_failure(&self, status: u16) -> bool {
+        self.run.as_ref().is_none_or(|run| run.engine.policy().is_failure(status))
+    }
+
+    /// Reports a response that is no failure.
+    #[pyo3(signature = (status, headers, /))]
+    fn answered(&mut self, status: u16, headers: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.run()?.succeeded(&observation::hints(status, headers)?);
+        Ok(())
+    }
+
+    /// Reports a failing response, or the error that its body ended in. True if a retry follows.
+    #[pyo3(signature = (outcome, status, headers, body, /))]
+    fn refused(
+        &mut self,
+        outcome: Bound<'_, PyAny>,
+        status: u16,
+        headers: &Bound<'_, PyAny>,
+        body: &[u8],
+    ) -> PyResult<bool> {
+        let outcome = match outcome.cast_into::<PyBaseException>() {
+            Ok(error) => Outcome::Raised(error.unbind()),
+            Err(other) => Outcome::Response(other.into_inner().unbind()),
+        };
+        let run = self.run()?;
+        run.judge(headers.py(), observation::refusal(status, headers, body)?, outcome, None)?;
+        Ok(!run.has_stopped())
+    }
+
+    /// Whether a loop over `attempts()` has another turn.
+    fn goes_on(&mut self) -> PyResult<bool> {
+        if self.in_attempt {
+            self.close();
+            return Err(PyRuntimeError::new_err("put the work inside `with attempt:`"));
+        }
+        Ok(self.run.is_some())
+    }
+
+    /// The `Attempt` for the try that was just begun. `limit` is entered and left with it.
+    #[pyo3(signature = (limit, /))]
+    fn attempt(this: &Bound<'_, Self>, limit: Option<Py<PyAny>>) -> PyResult<Attempt> {
+        let mut call = this.try_borrow_mut()?;
+        call.in_attempt = true;
+        Ok(Attempt { number: call.run()?.engine.attempts(), call: this.clone().unbind(), limit })
+    }
+
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(this: &Bound<'_, Self>) -> PyResult<Option<Attempt>> {
+        let mut call = this.try_borrow_mut()?;
+        if !call.goes_on()? {
+            return Ok(None);
+        }
+        if !call.wait(this.py()).inspect_err(|_| call.close())? {
+            call.outcome(this.py())?;
+        }
+        drop(call);
+        Self::attempt(this, None).map(Some)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.run.as_ref().map_or(Ok(()), |run| run.traverse(&visit))
+    }
+
+    fn __clear__(&mut self) {
+        self.close();
+    }
+}

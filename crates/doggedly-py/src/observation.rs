@@ -1,0 +1,192 @@
+//! From a Python exception or response to what the engine is told.
+
+use std::time::SystemTime;
+
+use doggedly_core::{
+    Cause, DatabaseCode, Failure, Hints, Kind, Next, Policy, Progress, Reason, Rng, Sent, Tick,
+    Work,
+};
+use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
+
+use crate::interpreter::{Imported, invoke_with};
+use crate::policy::duration;
+
+/// What `doggedly._observe` found out about an exception.
+#[pyclass(frozen, module = "doggedly._native")]
+#[derive(Clone)]
+pub struct Observation {
+    /// Its `work` is set if the error shows a request or a commit.
+    pub failure: Failure,
+    /// The idempotency key that the request carried.
+    pub key: Option<String>,
+    /// The request's body was a stream that another call may find half read.
+    pub spent_body: bool,
+    /// An inner policy's reason to stop, its attempts, and the time it stopped.
+    pub gave_up: Option<(Reason, u32, Tick)>,
+}
+
+#[pymethods]
+impl Observation {
+    #[new]
+    #[pyo3(signature = (
+        *, kind=None, status=None, headers=None, body=None, postgres=None, mysql=None, sqlite=None,
+        sent=None, after=None, asked=false, method=None, key=None, spent_body=false,
+        delivered=false, gave_up=None,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
+    fn new(
+        kind: Option<&str>,
+        status: Option<u16>,
+        headers: Option<&Bound<'_, PyAny>>,
+        body: Option<&[u8]>,
+        postgres: Option<&str>,
+        mysql: Option<u16>,
+        sqlite: Option<i32>,
+        sent: Option<bool>,
+        after: Option<&Bound<'_, PyAny>>,
+        asked: bool,
+        method: Option<&str>,
+        key: Option<String>,
+        spent_body: bool,
+        delivered: bool,
+        gave_up: Option<(String, u32, u64)>,
+    ) -> PyResult<Self> {
+        let code = (postgres.and_then(DatabaseCode::postgres))
+            .or(mysql.map(DatabaseCode::Mysql))
+            .or(sqlite.map(DatabaseCode::Sqlite));
+        let mut failure = match (kind, status.zip(headers), code) {
+            (Some(kind), ..) => {
+                let kind =
+                    kind.parse().map_err(|why| PyValueError::new_err(format!("kind: {why}")))?;
+                Failure::new(Cause::Kind(kind), Sent::Maybe)
+            }
+            (_, Some((status, headers)), _) => refusal(status, headers, body.unwrap_or_default())?,
+            (.., Some(code)) => Failure::database(code),
+            _ if asked => Failure::unmet(),
+            _ => Failure::of(Kind::Other),
+        };
+        if sent == Some(false) {
+            failure.sent = Sent::No;
+        }
+        if let Some(after) = after {
+            failure.hints.retry_after = Some(duration("after", after)?);
+        }
+        failure.wanted = asked.then_some(true);
+        failure.work = method.map(Work::request);
+        failure.after_delivery = delivered;
+        let gave_up = gave_up
+            .and_then(|(reason, attempts, at)| Some((reason.parse().ok()?, attempts, Tick(at))));
+        Ok(Self { failure, key, spent_body, gave_up })
+    }
+}
+
+impl Observation {
+    /// Observes an exception. `key_header` is the header to look for an idempotency key in.
+    pub fn of(error: &Bound<'_, PyBaseException>, key_header: Option<&str>) -> PyResult<Self> {
+        static BY_CLASS: Imported = Imported::new("doggedly._observe", "by_class_alone");
+        static OBSERVE: Imported = Imported::new("doggedly._observe", "observe");
+        let py = error.py();
+        let mut found = invoke_with(BY_CLASS.get(py)?, (error.get_type(),))?;
+        if found.is_none() || has_more_to_tell(error)? {
+            found = invoke_with(OBSERVE.get(py)?, (error, key_header))?;
+        }
+        Ok(found.cast::<Self>()?.get().clone())
+    }
+
+    /// The failure for the engine, in a try that began at `started` on the real clock.
+    ///
+    /// `wanted` is the answer of the caller's own rule, which `doggedly.Again` overrides.
+    pub fn into_failure(self, policy: &Policy, started: Tick, wanted: Option<bool>) -> Failure {
+        let mut failure = self.failure;
+        // An older mark is from another call that raised the same object. A policy that called the
+        // error permanent has spent nothing on it.
+        failure.gave_up = (self.gave_up)
+            .filter(|(reason, _, at)| *at >= started && *reason != Reason::Permanent)
+            .map(|(reason, ..)| reason);
+        failure.wanted = failure.wanted.filter(|_| failure.gave_up.is_none()).or(wanted);
+        let mut work = failure.work.unwrap_or_default();
+        work.keyed = self.key.is_some();
+        work.replayable =
+            !self.spent_body || failure.sent == Sent::No || policy.idempotent() == Some(true);
+        failure.with_work(work)
+    }
+}
+
+/// Whether an exception has a cause, attributes, or a frame that may belong to a client library.
+fn has_more_to_tell(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
+    static WATCHED: Imported = Imported::new("doggedly._trace", "WATCHED");
+    let py = error.py();
+    if !error.getattr(intern!(py, "__cause__"))?.is_none()
+        || !error.getattr(intern!(py, "__dict__"))?.cast::<PyDict>()?.is_empty()
+    {
+        return Ok(true);
+    }
+    let watched = WATCHED.get(py)?;
+    let mut traceback = error.getattr(intern!(py, "__traceback__"))?;
+    while !traceback.is_none() {
+        let code = traceback.getattr(intern!(py, "tb_frame"))?.getattr(intern!(py, "f_code"))?;
+        if watched.contains(code.getattr(intern!(py, "co_name"))?)? {
+            return Ok(true);
+        }
+        traceback = traceback.getattr(intern!(py, "tb_next"))?;
+    }
+    Ok(false)
+}
+
+/// Whether the built-in classifier would retry this error, if the work were safe to repeat.
+///
+/// Use it to widen the default: `on=lambda e: is_transient(e) or isinstance(e, Busy)`.
+#[pyfunction]
+#[pyo3(signature = (error, /))]
+pub fn is_transient(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
+    if !error.is_instance_of::<PyException>() {
+        return Ok(false);
+    }
+    let (policy, safe) = (Policy::default(), Work { marked: Some(true), ..Work::default() });
+    let failure = Observation::of(error, None)?.into_failure(&policy, Tick::ZERO, None);
+    let verdict = Progress { attempts: 1, ..Progress::default() }.judge(
+        &policy,
+        safe,
+        &failure.with_work(safe),
+        Tick::ZERO,
+        None,
+        &mut Rng::with_seed(0),
+    );
+    Ok(matches!(verdict.next, Next::Retry { .. } | Next::Stop(Reason::RetryAfterTooLong))
+        && failure.gave_up.is_none())
+}
+
+/// The failure for a response with a failing status.
+pub fn refusal(status: u16, headers: &Bound<'_, PyAny>, body: &[u8]) -> PyResult<Failure> {
+    Ok(Failure::status(status).with_hints(hints(status, headers)?.with_body(status, body)))
+}
+
+/// Reads headers given as pairs of `str` or `bytes`.
+pub fn hints(status: u16, headers: &Bound<'_, PyAny>) -> PyResult<Hints> {
+    let pairs = headers.try_iter()?.filter_map(|pair| {
+        let pair = pair.ok()?.cast_into::<PyTuple>().ok()?;
+        Some((Text(pair.get_item(0).ok()?), Text(pair.get_item(1).ok()?)))
+    });
+    Ok(Hints::parse(status, pairs, SystemTime::now()))
+}
+
+/// A header's name or value. Whatever is not text reads as empty.
+struct Text<'py>(Bound<'py, PyAny>);
+
+impl AsRef<[u8]> for Text<'_> {
+    fn as_ref(&self) -> &[u8] {
+        if let Ok(bytes) = self.0.cast::<PyBytes>() {
+            return bytes.as_bytes();
+        }
+        self.0.cast::<PyString>().map_or("", |text| text.to_str().unwrap_or_default()).as_bytes()
+    }
+}
+
+impl AsRef<str> for Text<'_> {
+    fn as_ref(&self) -> &str {
+        str::from_utf8(self.as_ref()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,207 @@
+//! `Policy`, and the way from Python's keywords to the engine's settings.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use doggedly_core as engine;
+use doggedly_core::{PolicyError, Settings, parse_duration};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyMapping, PyString};
+
+use crate::interpreter::{Imported, wrong_type};
+
+/// Far above any real policy file.
+const LARGEST_FILE: usize = 1 << 20;
+
+/// When and how often to retry: checked when it is made, immutable, and safe to share.
+///
+/// The wait after try n is `wait * factor ** (n - 1)`, at most `max_wait`, spread by `jitter`.
+/// Keywords given with another policy override it.
+#[pyclass(frozen, module = "doggedly")]
+pub struct Policy(pub engine::Policy);
+
+#[pymethods]
+impl Policy {
+    #[new]
+    #[pyo3(signature = (base=None, /, **settings))]
+    fn new(
+        base: Option<&Bound<'_, PyAny>>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        from_arguments(base, settings).map(Self)
+    }
+
+    /// Reads a policy from a TOML file.
+    #[staticmethod]
+    fn load(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        let refuse = |problem: &dyn std::fmt::Display| {
+            PyValueError::new_err(format!("{}: {problem}", path.display()))
+        };
+        // Python's `open`, for an OSError that names the file.
+        let file = py.import("io")?.call_method1("open", (path.as_os_str(), "rb"))?;
+        let bytes = file.call_method1("read", (LARGEST_FILE + 1,));
+        file.call_method0("close")?;
+        let bytes: Vec<u8> = bytes?.extract()?;
+        if bytes.len() > LARGEST_FILE {
+            return Err(refuse(&"over 1 MiB, so it cannot be a policy"));
+        }
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let policy = Settings::from_toml(&text).and_then(|settings| settings.build());
+        policy.map(Self).map_err(|error| refuse(&error))
+    }
+
+    fn __repr__(&self) -> String {
+        let entries = self.0.settings().entries();
+        let shown = entries.iter().map(|(key, text)| match text.parse::<f64>() {
+            Ok(_) => format!("{key}={text}"),
+            Err(_) => format!("{key}='{text}'"),
+        });
+        format!("Policy({})", shown.collect::<Vec<_>>().join(", "))
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    fn __hash__(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.0.settings().entries().hash(&mut hasher);
+        hasher.finish()
+    }
+
+    fn __getnewargs_ex__<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<((Option<bool>,), Bound<'py, PyDict>)> {
+        Ok(((None,), self.0.settings().entries().into_py_dict(py)?))
+    }
+}
+
+/// The policy for a signature `(policy=None, /, **keywords)`. The keywords override the policy.
+pub fn from_arguments(
+    base: Option<&Bound<'_, PyAny>>,
+    keywords: Option<&Bound<'_, PyDict>>,
+) -> PyResult<engine::Policy> {
+    let base = match base {
+        Some(base) => match base.cast::<Policy>() {
+            Ok(base) => base.get().0.clone(),
+            Err(_) => {
+                return Err(wrong_type("policy", "a Policy, or keywords such as attempts=3", base));
+            }
+        },
+        None => engine::Policy::default(),
+    };
+    let Some(keywords) = keywords.filter(|keywords| !keywords.is_empty()) else {
+        return Ok(base);
+    };
+    let mut settings = base.settings().clone();
+    for (key, value) in keywords {
+        set(&mut settings, key.extract()?, &value)?;
+    }
+    settings.build().map_err(refusal)
+}
+
+/// [`from_arguments`] for callers that give the same keywords over and over, such as a loop.
+pub fn remembered(
+    base: Option<&Bound<'_, PyAny>>,
+    keywords: &Bound<'_, PyDict>,
+) -> PyResult<engine::Policy> {
+    static CACHED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = keywords.py();
+    let is_constant = |value: Bound<'_, PyAny>| {
+        value.is_exact_instance_of::<PyInt>()
+            || value.is_exact_instance_of::<PyFloat>()
+            || value.is_exact_instance_of::<PyString>()
+            || value.is_exact_instance_of::<PyBool>()
+    };
+    if base.is_some()
+        || keywords.is_empty()
+        || !keywords.iter().all(|(_, value)| is_constant(value))
+    {
+        return from_arguments(base, Some(keywords));
+    }
+    let cached = CACHED.get_or_try_init(py, || {
+        let (size, typed) = (256, true);
+        let cache = py.import("functools")?.call_method1("lru_cache", (size, typed))?;
+        cache.call1((py.get_type::<Policy>(),)).map(Bound::unbind)
+    })?;
+    Ok(cached.bind(py).call((), Some(keywords))?.cast::<Policy>()?.get().0.clone())
+}
+
+fn set(settings: &mut Settings, key: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+    if key.starts_with("kind") && !value.is_none() && key.matches('.').count() < 2 {
+        let example = r#"a mapping, such as {"throttled": {"attempts": 10}}"#;
+        let table = value.cast::<PyMapping>().map_err(|_| wrong_type(key, example, value))?;
+        for item in table.items()? {
+            let (inner, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
+            set(settings, &format!("{key}.{inner}"), &value)?;
+        }
+        return Ok(());
+    }
+    let text = match key {
+        "statuses" if !value.is_instance_of::<PyString>() => list_as_text(value),
+        "idempotency_header" => value.extract().ok(),
+        _ => as_text(value),
+    };
+    match text {
+        Some(text) => settings.set(key, &text).map_err(refusal),
+        // A key that is not ours is the greater mistake.
+        None => match Settings::default().set(key, "") {
+            Err(error) if error.is_unknown_key() => Err(refusal(error)),
+            _ if value.is_none() => Ok(()),
+            _ => Err(wrong_type(key, "a number, text or a timedelta, as the key needs", value)),
+        },
+    }
+}
+
+/// A plain value, written as the engine reads it.
+pub fn as_text(value: &Bound<'_, PyAny>) -> Option<String> {
+    static NUMBER: Imported = Imported::new("numbers", "Number");
+    if value.is_instance_of::<PyBool>() || value.is_instance_of::<PyString>() {
+        Some(value.to_string())
+    } else if let Ok(whole) = value.extract::<i128>() {
+        Some(whole.to_string())
+    } else if let Ok(seconds) = value.call_method0("total_seconds") {
+        Some(seconds.to_string())
+    } else if value.is_instance_of::<PyFloat>()
+        || value.is_instance(NUMBER.get(value.py()).ok()?).ok()?
+    {
+        value.extract::<f64>().ok().map(|number| number.to_string())
+    } else {
+        None
+    }
+}
+
+fn list_as_text(value: &Bound<'_, PyAny>) -> Option<String> {
+    let Ok(items) = value.try_iter() else {
+        return as_text(value);
+    };
+    let items: Option<Vec<String>> = items.map(|item| as_text(&item.ok()?)).collect();
+    Some(items?.join(","))
+}
+
+/// A duration given as seconds, as text such as `250ms`, or as a `timedelta`.
+pub fn duration(argument: &str, value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    parsed(argument, value, parse_duration)
+}
+
+/// A plain value, read by one of the engine's parsers.
+pub fn parsed<T, E: std::fmt::Display>(
+    argument: &str,
+    value: &Bound<'_, PyAny>,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> PyResult<T> {
+    let text = as_text(value).ok_or_else(|| wrong_type(argument, "a number or text", value))?;
+    parse(&text).map_err(|problem| PyValueError::new_err(format!("{argument}: {problem}")))
+}
+
+pub fn refusal(error: PolicyError) -> PyErr {
+    if error.is_unknown_key() {
+        PyTypeError::new_err(error.to_string())
+    } else {
+        PyValueError::new_err(error.to_string())
+    }
+}

@@ -1,0 +1,52 @@
+"""Retries that finish the job and never make the outage worse."""
+
+from . import _observe  # noqa: F401  Loaded now, since an import may fail when it is needed.
+from ._context import idempotent
+from ._decorator import retry
+from ._errors import Again, CircuitOpen, GaveUp
+from ._native import Attempt, Policy, Upstream, __version__, attempts, is_transient, remaining
+from ._report import Event
+from ._why import Why, why
+
+# Not from `typing`, which takes longer to import than this whole package.
+TYPE_CHECKING = False
+
+__all__ = [
+    "Again",
+    "Attempt",
+    "CircuitOpen",
+    "Event",
+    "GaveUp",
+    "Policy",
+    "Upstream",
+    "Why",
+    "__version__",
+    "attempts",
+    "idempotent",
+    "is_transient",
+    "remaining",
+    "retry",
+    "why",
+]
+
+_LAZY_MODULES = ("aiohttp", "httpx", "httpx2", "proxies", "requests", "testing")
+_LAZY_FROM_QUEUE = ("Queue",)
+
+if TYPE_CHECKING:
+    from . import aiohttp as aiohttp
+    from . import httpx as httpx
+    from . import httpx2 as httpx2
+    from . import proxies as proxies
+    from . import requests as requests
+    from . import testing as testing
+    from ._queue import Queue as Queue
+else:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name in _LAZY_MODULES:
+            return import_module(f".{name}", __name__)
+        if name in _LAZY_FROM_QUEUE:
+            return getattr(import_module("._queue", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,5 @@
+"""A durable queue of jobs."""
+
+
+class Queue:
+    """Jobs that survive the process."""

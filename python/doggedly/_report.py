@@ -1,0 +1,76 @@
+"""Tells the logger and the hooks about retries and giving up."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable
+    from logging import Logger
+    from typing import Any
+
+    from ._options import Kind, Reason
+
+
+class Event:
+    """A try that failed, as `on_retry` and `on_give_up` see it."""
+
+    __module__ = "doggedly"
+    __slots__ = ("attempt", "endpoint", "error", "kind", "reason", "record", "result", "wait")
+
+    def __init__(self, record: dict[str, Any], wait: float, outcome: Any, raised: bool) -> None:
+        #: The fields that are logged, which hold no secret.
+        self.record = record
+        #: The function's name, or the URL without its credentials and query.
+        self.endpoint: str = record["endpoint"]
+        #: The try's number, from 1; 0 if a guard refused the first.
+        self.attempt: int = record["attempt"]
+        #: The kind of the failure.
+        self.kind: Kind | None = record["error_type"]
+        #: Why the call stops; None if it is retried.
+        self.reason: Reason | None = (
+            None if record["final_state"] == "retry" else record["final_state"]
+        )
+        #: The seconds before the next try.
+        self.wait = wait
+        #: What the try raised.
+        self.error: Exception | None = outcome if raised else None
+        #: What the try returned: a failing response, or a result that `until` refused.
+        self.result: Any = None if raised else outcome
+
+    def __repr__(self) -> str:
+        return f"Event({self.record})"
+
+
+def logger() -> Logger:
+    import logging  # Slow to import, and needed only once something has failed.
+
+    return logging.getLogger("doggedly")
+
+
+def report(
+    event: Event, level: int, message: str, hook: Callable[[Event], Any] | None
+) -> Awaitable[None] | None:
+    """Logs the event and calls the hook. Returns what remains to be awaited of an async hook."""
+    logger().log(level, "%s", message, extra=event.record)
+    try:
+        answer = hook(event) if hook else None
+    except Exception:
+        _hook_failed()
+        return None
+    return _Finishing(answer) if hasattr(answer, "__await__") else None
+
+
+class _Finishing:
+    def __init__(self, awaitable: Any) -> None:
+        self._awaitable = awaitable
+
+    def __await__(self) -> Any:
+        try:
+            yield from self._awaitable.__await__()
+        except Exception:
+            _hook_failed()
+
+
+def _hook_failed() -> None:
+    # A broken counter or pager must not cost the caller the result or the original error.
+    logger().exception("a hook raised an exception, which was ignored")

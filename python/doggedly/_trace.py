@@ -1,0 +1,241 @@
+"""Reads from an exception what was being done when it was raised.
+
+Most clients' errors name neither the request nor how far it got: a dropped POST from urllib is a
+bare ConnectionResetError. The frames of the traceback know, so the resend rule is fed from them.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from types import FrameType
+    from typing import Any
+
+    # The method, the headers and the body of a request.
+    Request = tuple[str, Any, Any]
+
+# The flags of a code object, which `inspect` names but is slow to import.
+GENERATOR, COROUTINE, ASYNC_GENERATOR = 0x20, 0x80, 0x200
+
+_SAME_AS = {
+    "httpx2": "httpx",
+    "httpcore2": "httpcore",
+    "anthropic": "openai",
+    "psycopg_pool": "psycopg",
+}
+
+# These wrap one error in another without `raise ... from`, or clear the cause afterwards.
+_WRAPS_IN_ARGS = frozenset({"requests", "urllib3", "urllib", "httpcore"})
+
+# An error raised inside one of these came before the first byte of a request.
+_CONNECTING = frozenset(
+    {
+        ("socket", "create_connection"),
+        ("http", "connect"),
+        ("urllib3", "connect"),
+        ("urllib3", "_new_conn"),
+        ("urllib3", "_get_conn"),
+        ("httpcore", "_connect"),
+        ("httpcore", "start_tls"),
+        ("httpcore", "wait_for_connection"),
+        ("aiohttp", "connect"),
+        ("asyncio", "create_connection"),
+        ("psycopg", "connect"),
+        ("psycopg", "getconn"),
+        ("psycopg2", "connect"),
+        ("asyncpg", "connect"),
+        ("pymysql", "connect"),
+    }
+)
+
+
+def package(module: object) -> str:
+    """The library that a module belongs to. Forks and twins share a name."""
+    top = str(module).partition(".")[0]
+    return _SAME_AS.get(top, top)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and all that it was raised from, outermost first."""
+    chain = [error]
+    for link in chain:
+        library = package(type(link).__module__)
+        inner: list[object] = [link.__cause__]
+        if library in _WRAPS_IN_ARGS:
+            inner += [*link.args, vars(link).get("reason")]
+        elif library == "sqlalchemy":
+            inner.append(getattr(link, "orig", None))
+        elif library in ("asyncpg", "psycopg2") and type(link).__name__ == "InterfaceError":
+            # Rolling back on a lost connection hides the loss behind "connection is closed".
+            inner.append(link.__context__)
+        for cause in inner:
+            if isinstance(cause, BaseException) and not any(cause is seen for seen in chain):
+                chain.append(cause)
+    return chain
+
+
+def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]:
+    traceback = error.__traceback__
+    while traceback:
+        frame = traceback.tb_frame
+        if (function := frame.f_code.co_name) in WATCHED:
+            yield (package(frame.f_globals.get("__name__")), function), frame
+        traceback = traceback.tb_next
+
+
+def release_locals(error: BaseException) -> None:
+    """Frees the variables of the functions that an error has ended. Its traceback stays whole."""
+    traceback = error.__traceback__
+    while traceback:
+        frame = traceback.tb_frame
+        # Unlike `traceback.clear_frames`, this spares generators and coroutines: clearing closes
+        # one that is only suspended, such as a worker that caught the error and passed it on.
+        if not frame.f_code.co_flags & (GENERATOR | COROUTINE | ASYNC_GENERATOR):
+            with suppress(RuntimeError):  # The frame is still running.
+                frame.clear()
+                _ = frame.f_locals  # Before 3.13, this refreshes a copy that holds them too.
+        traceback = traceback.tb_next
+
+
+def was_connecting(chain: list[BaseException]) -> bool:
+    return any(place in _CONNECTING for link in chain for place, _ in _frames(link))
+
+
+def responses(chain: list[BaseException]) -> Iterator[Any]:
+    """The HTTP responses that these errors were raised for."""
+    for link in chain:
+        if package(type(link).__module__) in ("requests", "httpx", "openai"):
+            if (response := getattr(link, "response", None)) is not None:
+                yield response
+        for place, frame in _frames(link):
+            if place == ("aiohttp", "raise_for_status"):
+                yield frame.f_locals.get("self")
+
+
+def requests(chain: list[BaseException]) -> list[Request]:
+    """The request that was being made, and after it those that redirects led to."""
+    found: list[Request] = []
+    for link in chain:
+        for place, frame in _frames(link):
+            if read := _REQUEST_IN_FRAME.get(place):
+                found += _if_present(read, frame.f_locals)
+        if read := _REQUEST_IN_ERROR.get(package(type(link).__module__)):
+            found += _if_present(read, link)
+    return found
+
+
+def _if_present(read: Callable[[Any], list[Request]], source: object) -> list[Request]:
+    try:
+        return read(source)
+    except (AttributeError, KeyError, RuntimeError):
+        # A namesake function, a variable not yet set, or an error that a test made by hand.
+        return []
+
+
+def _sent(request: Any) -> Request:
+    stream = getattr(request, "stream", None)
+    body = getattr(stream, "_stream", None) or getattr(request, "body", None)
+    return request.method, request.headers, body
+
+
+def _of_error(error: Any) -> list[Request]:
+    response = getattr(error, "response", None)
+    if response is None:
+        return [_sent(error.request)]
+    return [_sent(hop.request) for hop in (*response.history, response)]
+
+
+def _of_aiohttp(last: Any) -> list[Request]:
+    return [_sent(hop.request_info) for hop in (*last.history, last)]
+
+
+def _of_aiohttp_session(local: dict[str, Any]) -> list[Request]:
+    earlier = [_sent(hop.request_info) for hop in local["history"]]
+    return [*earlier, (local["method"], local["headers"], None)]
+
+
+def _of_urllib(local: dict[str, Any]) -> list[Request]:
+    request = local["req"]
+    return [(request.get_method(), request.headers, request.data)]
+
+
+def _of_http_client(local: dict[str, Any]) -> list[Request]:
+    return [(local["self"]._method, None, None)]
+
+
+# To the resend rule, a commit is one more method that is not idempotent.
+_COMMIT: list[Request] = [("COMMIT", None, None)]
+
+
+def _statement(text: object, commits_itself: bool) -> list[Request]:
+    """A statement is a commit if it says so, or if it writes outside a transaction."""
+    text = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    start = text.lstrip("( \t\r\n")[:6].upper()
+    harmless = start.startswith(("SELECT", "SHOW", "BEGIN", "START"))
+    commits = start.startswith(("COMMIT", "END")) or (commits_itself and not harmless)
+    return _COMMIT if commits else []
+
+
+def _of_psycopg(local: dict[str, Any]) -> list[Request]:
+    return _statement(local["query"], local["self"].connection.autocommit)
+
+
+def _of_psycopg2(error: Any) -> list[Request]:
+    if error.cursor is not None:
+        return _statement(error.cursor.query, error.cursor.connection.autocommit)
+    # Its methods are written in C and leave no frame. Only a connection's own have no cursor.
+    return _COMMIT if type(error).__name__ != "InterfaceError" else []
+
+
+def _of_asyncpg(local: dict[str, Any]) -> list[Request]:
+    owner = local["self"]
+    connection = getattr(owner, "_connection", owner)
+    return _statement(local.get("query") or owner._query, connection._top_xact is None)
+
+
+def _of_pymysql(local: dict[str, Any]) -> list[Request]:
+    connection = local["self"]
+    in_transaction = connection.server_status & 1
+    return _statement(local["sql"], connection.get_autocommit() and not in_transaction)
+
+
+_REQUEST_IN_ERROR: dict[str, Callable[[Any], list[Request]]] = {
+    "requests": _of_error,
+    "httpx": _of_error,
+    "openai": _of_error,
+    "aiohttp": _of_aiohttp,
+    "psycopg2": _of_psycopg2,
+}
+
+_REQUEST_IN_FRAME: dict[tuple[str, str], Callable[[Any], list[Request]]] = {
+    ("requests", "send"): lambda local: [_sent(local["request"])],
+    ("requests", "generate"): lambda local: [_sent(local["self"].request)],
+    ("httpx", "send"): lambda local: [_sent(local["request"])],
+    ("httpx", "iter_raw"): lambda local: [_sent(local["self"].request)],
+    ("httpx", "aiter_raw"): lambda local: [_sent(local["self"].request)],
+    ("aiohttp", "_request"): _of_aiohttp_session,
+    ("aiohttp", "read"): lambda local: _of_aiohttp(local["self"]),
+    ("urllib3", "urlopen"): lambda local: [(local["method"], local.get("headers"), None)],
+    ("urllib", "open"): _of_urllib,
+    ("http", "request"): lambda local: [(local["method"], local["headers"], local["body"])],
+    ("http", "getresponse"): _of_http_client,
+    ("http", "read"): _of_http_client,
+    ("psycopg", "commit"): lambda local: _COMMIT,
+    ("psycopg", "_commit_gen"): lambda local: _COMMIT,
+    ("psycopg", "execute"): _of_psycopg,
+    ("psycopg", "executemany"): _of_psycopg,
+    ("asyncpg", "execute"): _of_asyncpg,
+    ("asyncpg", "_execute"): _of_asyncpg,
+    ("asyncpg", "_executemany"): _of_asyncpg,
+    ("asyncpg", "__do_execute"): _of_asyncpg,
+    ("pymysql", "commit"): lambda local: _COMMIT,
+    ("pymysql", "query"): _of_pymysql,
+}
+
+# A traceback with no function of these names has nothing to tell.
+WATCHED = frozenset(
+    {"raise_for_status", *(function for _, function in (*_CONNECTING, *_REQUEST_IN_FRAME))}
+)

@@ -1,0 +1,183 @@
+"""Retries for aiohttp: give a session `middlewares=[middleware(...)]`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import aiohttp
+from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
+from aiohttp.client import DEFAULT_TIMEOUT, IDEMPOTENT_METHODS
+from aiohttp.helpers import TimerNoop
+
+from ._native import Call, Policy, Retrier
+from ._waiting import ready, time_limit
+from ._why import find_mark, leave_mark
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ._options import Options
+
+__all__ = ["middleware"]
+
+# A refusal's body is awaited if it is this small and this quick, for what it says of a quota.
+_SMALL = 64 * 1024
+_QUICK = 1.0
+
+# aiohttp resends an idempotent request once after these, outside all middleware.
+_RESENT_AFTER = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)
+_given_up: ContextVar[tuple[ClientRequest, Exception] | None] = ContextVar(
+    "doggedly.aiohttp", default=None
+)
+
+
+def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> ClientMiddlewareType:
+    """A middleware that retries. It takes a policy and its keys, as `doggedly.retry` does."""
+    retrier = Retrier(policy, dict(options))
+    own_timeouts = retrier.own_timeouts
+    spells_out_timeouts = own_timeouts != (None, None)
+
+    async def retry(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+        if earlier := _given_up.get():
+            _refuse_hidden_retry(request, *earlier)
+        call = retrier.request(request.method, str(request.url), request.headers)
+        if key := call.new_key:
+            request.headers[key[0]] = key[1]
+        if spells_out_timeouts or type(request._timer) is TimerNoop:
+            _fill_in_timeouts(handler, call, own_timeouts)
+        try:
+            response = await _send(request, handler, call)
+        except BaseException as error:
+            call.close()
+            resent = request.method in IDEMPOTENT_METHODS and isinstance(error, _RESENT_AFTER)
+            if resent and not isinstance(error, aiohttp.ClientConnectorError):
+                _given_up.set((request, error))
+            raise
+        if not response.content.is_eof() and not call.is_failure(response.status):
+            # Whether the body is streamed or read whole is not known until the caller does it.
+            vars(response)["read"] = partial(_read, response, request, handler, call)
+        return response
+
+    return retry
+
+
+def _refuse_hidden_retry(request: ClientRequest, failed: ClientRequest, error: Exception) -> None:
+    _given_up.set(None)
+    # One timer serves all that a single `session.request` sends.
+    if request._timer is failed._timer and request is not failed:
+        raise error
+
+
+def _fill_in_timeouts(
+    handler: Any, call: Call, own: tuple[float | None, float | None] = (None, None)
+) -> None:
+    """Sets the timeouts that the caller left open. They live in the innermost handler's closure,
+    since aiohttp gives a middleware no way to them."""
+    cells = dict(zip(handler.__code__.co_freevars, handler.__closure__ or (), strict=True))
+    if "next_h" in cells:
+        _fill_in_timeouts(cells["next_h"].cell_contents, call, own)
+    elif cell := cells.get("real_timeout"):
+        given = cell.cell_contents
+        connect = given.sock_connect or given.connect
+        if given is DEFAULT_TIMEOUT:
+            connect = own[0] or connect
+        default_connect, default_read = call.default_timeouts
+        cell.cell_contents = aiohttp.ClientTimeout(
+            total=given.total,
+            connect=given.connect,
+            sock_connect=connect or default_connect,
+            sock_read=given.sock_read or default_read,
+            ceil_threshold=given.ceil_threshold,
+        )
+
+
+async def _send(
+    request: ClientRequest, send: Callable[[ClientRequest], Awaitable[ClientResponse]], call: Call
+) -> ClientResponse:
+    while (step := call.step()) is True or await ready(call, step):
+        try:
+            if (seconds := call.time_left) is None:
+                response = await send(request)
+            else:
+                with time_limit(seconds, aiohttp.SocketTimeoutError):
+                    response = await send(request)
+        except Exception as error:
+            await _settle(request, call, error)
+            call.failed(error)
+            continue
+        if not call.is_failure(response.status):
+            call.answered(response.status, response.raw_headers)
+            return response
+        try:
+            body = await _peek(response, call)
+            await _settle(request, call)
+        except BaseException:
+            response.close()
+            raise
+        if call.refused(response, response.status, response.raw_headers, body) and not body:
+            response.close()  # One whose body has arrived holds no connection, and stays readable.
+    last: ClientResponse = call.outcome()
+    return last
+
+
+async def _settle(request: ClientRequest, call: Call, error: Exception | None = None) -> None:
+    """Stops a body that is still being written, and notes whether it can be sent again."""
+    if error and getattr(request._timer, "_cancelled", False):
+        raise error  # The caller's own total timeout has passed.
+    if writer := request._writer:
+        writer.cancel()
+        await asyncio.wait([writer])
+    if getattr(request.body, "consumed", False):
+        call.cannot_replay()
+
+
+async def _peek(response: ClientResponse, call: Call) -> bytes:
+    """The body of a small refusal, which stays there for the caller to read."""
+    content = response.content
+    if not content.is_eof() and (response.content_length or 0) <= _SMALL:
+        with suppress(Exception), time_limit(min(_QUICK, call.time_left or _QUICK)):
+            if content.exception() is None:
+                await content.wait_eof()
+    return b"".join(getattr(content, "_buffer", ())) if content.is_eof() else b""
+
+
+async def _read(
+    response: ClientResponse, request: ClientRequest, handler: ClientHandlerType, call: Call
+) -> bytes:
+    """Stands in for `response.read`, on which `text` and `json` rest, and retries a cut body."""
+    vars(response).pop("read", None)
+    if response._released:
+        return await response.read()
+    try:
+        with time_limit(call.time_left, aiohttp.SocketTimeoutError):
+            return await response.read()
+    except Exception as error:
+        await _settle(request, call, error)
+        # The session has closed a file by now, and stopped its total timeout.
+        if not isinstance(request.body, (bytes, aiohttp.BytesPayload)):
+            call.cannot_replay()
+        _fill_in_timeouts(handler, call)
+        call.failed(cut := error)
+
+    async def send_and_read(request: ClientRequest) -> ClientResponse:
+        again = await handler(request)
+        await again.read()
+        return again
+
+    try:
+        again = await _send(request, send_and_read, call)
+    finally:
+        call.close()
+    if again.status != response.status:
+        # The caller has seen a status already, and must not take this body for that status's.
+        if mark := find_mark(again):
+            leave_mark(cut, mark)
+        raise cut
+    for name in ("_body", "_headers", "_raw_headers", "_cache", "_released"):
+        setattr(response, name, getattr(again, name))
+    return await again.read()

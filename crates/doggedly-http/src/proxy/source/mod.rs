@@ -92,7 +92,9 @@ impl fmt::Debug for Source {
 /// serde quotes a value of the wrong type, and that value may be a key.
 fn without_value(message: &str) -> String {
     match message.rsplit_once(", expected ") {
-        Some((found, expected)) if found.starts_with("invalid ") => {
+        Some((found, expected))
+            if found.starts_with("invalid type") || found.starts_with("invalid value") =>
+        {
             let expected = match expected {
                 "a nonzero usize" => "a whole number from 1 up",
                 "a map" => "a table, as in { Name = \"value\" }",

@@ -131,9 +131,9 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
     }
 
     /// Starts the count and the backoff afresh, for a try that failed but made real progress.
-    /// Call it before [`failed`](Self::failed), which then judges that try as a first one.
+    /// Call it before [`failed`](Self::failed), and that try is not counted.
     pub fn forgive(&mut self) {
-        self.progress = Progress { attempts: 1, last_wait: Duration::ZERO, ..self.progress };
+        self.progress = Progress { attempts: 0, last_wait: Duration::ZERO, ..self.progress };
     }
 
     /// Asks whether a try may leave.

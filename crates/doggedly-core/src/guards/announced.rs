@@ -51,8 +51,4 @@ impl Announced {
             Err(_) => now,
         }
     }
-
-    pub fn reset(&self) -> Tick {
-        self.reset
-    }
 }

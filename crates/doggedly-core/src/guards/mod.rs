@@ -182,11 +182,12 @@ impl Guards {
     }
 
     pub(crate) fn take_slot(&mut self, now: Tick, horizon: Duration) -> Result<Tick, Tick> {
-        let learned = self
-            .pacer
-            .rate(now)
-            .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(rate.recip()));
-        match learned.max(self.fixed_interval) {
+        if self.spacing.next() <= now {
+            self.pacer.resume(self.latest, now);
+        } else if self.pacer.is_resting() {
+            return Err(self.spacing.next());
+        }
+        match self.pacer.interval().unwrap_or_default().max(self.fixed_interval) {
             Duration::ZERO if self.spacing.next() <= now => Ok(now),
             interval => self.spacing.take(now, interval, horizon),
         }
@@ -199,9 +200,8 @@ impl Guards {
         }
         self.latest += 1;
         self.in_flight += 1;
-        let ticket = Ticket { serial: self.latest, sent: Some(now), probe };
-        self.pacer.sent(ticket);
-        ticket
+        self.pacer.sent(self.latest, now);
+        Ticket { serial: self.latest, sent: Some(now), probe }
     }
 
     /// Takes a ticket back with what its try showed. `refund` is how many retries were paid for
@@ -219,11 +219,11 @@ impl Guards {
         if evidence == Evidence::Throttled {
             self.throttled(ticket, hints, now);
         } else {
-            self.pacer.accepted(now);
+            self.pacer.accepted(ticket);
         }
         if evidence == Evidence::Healthy {
             self.budget.earn(refund);
-            self.ramp.iter_mut().for_each(Ramp::succeeded);
+            self.ramp.iter_mut().for_each(|ramp| ramp.succeeded(now));
         }
         let Some(breaker) = &mut self.breaker else { return };
         match evidence {
@@ -249,18 +249,15 @@ impl Guards {
     }
 
     fn throttled(&mut self, ticket: Ticket, hints: &Hints, now: Tick) {
-        let resume = hints
-            .retry_after
-            .filter(|wait| !wait.is_zero())
-            .map(|wait| now + wait.min(LONGEST_PAUSE));
-        self.pause_until(resume.unwrap_or_default());
+        let pause = hints.retry_after.unwrap_or_default().min(LONGEST_PAUSE);
+        self.pause_until(now + pause);
         // An upstream that says its allowance is spent has told all there is to learn.
-        let explained = hints.allowance.is_some_and(|allowance| allowance.remaining == 0)
-            && self.announced.as_ref().is_some_and(|announced| announced.reset() > now);
-        if !explained && self.pacer.refused(ticket, self.latest, resume, now) {
-            let interval = self.pacer.rate(now).map_or(0.0, f64::recip);
-            self.spacing
-                .restart_at(now + Duration::from_secs_f64(interval).max(self.fixed_interval));
+        let explained =
+            hints.allowance.is_some_and(|left| left.remaining == 0 && !left.reset.is_zero());
+        if !explained && let Some(rest) = self.pacer.refused(ticket, self.latest, pause, now) {
+            self.spacing.restart_at(
+                now + if pause.is_zero() { rest } else { pause }.max(self.fixed_interval),
+            );
         }
     }
 
@@ -303,6 +300,11 @@ impl Guards {
         self.paused_until = self.paused_until.max(until);
     }
 
+    /// Keeps the next try from leaving sooner than this, for a rate that is kept elsewhere.
+    pub fn space_until(&mut self, next: Tick) {
+        self.spacing.restart_at(self.spacing.next().max(next));
+    }
+
     /// The end of the last pause.
     pub fn paused_until(&self) -> Tick {
         self.paused_until
@@ -333,7 +335,7 @@ impl Guards {
     pub(crate) fn calm_serial(&mut self, now: Tick) -> Option<u64> {
         let calm = self.budget.is_full()
             && self.breaker.as_ref().is_none_or(Breaker::is_calm)
-            && self.pacer.rate(now).is_none()
+            && self.pacer.is_free()
             && self.ramp.is_none()
             && self.announced.is_none()
             && self.paused_until <= now;

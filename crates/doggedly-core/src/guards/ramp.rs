@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use crate::Tick;
 
-/// Past this many in flight, the ramp is over.
-const TOP: u32 = 4096;
+/// After this many doublings the ramp is over.
+const DOUBLINGS: f64 = 16.0;
 
 /// Widens with successes, and also with time, so that slow answers cannot hold it shut.
 #[derive(Debug)]
 pub(super) struct Ramp {
-    since: Option<Tick>,
-    doubles_every: Duration,
-    successes_per_step: u32,
+    /// A time, and the ramp's age by then in units of `first_doubling`.
+    anchor: Option<(Tick, f64)>,
+    /// The time to its first doubling. Further ones come faster: the n-th after √n times this.
+    first_doubling: Duration,
+    /// While successes are fewer than this, they widen it only slowly.
+    wary_until: u32,
     successes: u32,
 }
 
@@ -21,37 +24,51 @@ impl Ramp {
     /// burst is felt out rather than jumped into.
     pub fn first_contact() -> Self {
         Self {
-            since: None,
-            doubles_every: Duration::from_millis(25),
-            successes_per_step: 8,
+            anchor: None,
+            first_doubling: Duration::from_millis(50),
+            wary_until: 32,
             successes: 0,
         }
     }
 
     /// For an upstream that has only just recovered.
     pub fn recovery() -> Self {
-        Self {
-            since: None,
-            doubles_every: Duration::from_millis(200),
-            successes_per_step: 1,
-            successes: 0,
-        }
+        Self { anchor: None, first_doubling: Self::WITH_ANSWERS, wary_until: 0, successes: 0 }
     }
 
-    pub fn succeeded(&mut self) {
+    /// The pace once answers are coming, and can be waited for.
+    const WITH_ANSWERS: Duration = Duration::from_millis(250);
+
+    pub fn succeeded(&mut self, now: Tick) {
+        if self.first_doubling < Self::WITH_ANSWERS {
+            self.anchor = Some((now, self.age(now)));
+            self.first_doubling = Self::WITH_ANSWERS;
+        }
         self.successes = self.successes.saturating_add(1);
     }
 
     /// When one more try may join those in flight, unless an answer makes room sooner.
     pub fn ready_at(&mut self, in_flight: u32, now: Tick) -> Tick {
-        let since = *self.since.get_or_insert(now);
-        if in_flight <= self.successes / self.successes_per_step {
-            return now;
+        let (since, age) = *self.anchor.get_or_insert((now, 0.0));
+        let wary = self.successes.min(self.wary_until);
+        let earned = wary / 12 + (self.successes - wary) / 2;
+        match in_flight.checked_sub(earned) {
+            None | Some(0) => now,
+            Some(beyond) => {
+                since
+                    + self
+                        .first_doubling
+                        .mul_f64((f64::from(beyond + 1).log2().sqrt() - age).max(0.0))
+            }
         }
-        since + self.doubles_every.mul_f64(f64::from(in_flight + 1).log2())
     }
 
     pub fn is_over(&self, now: Tick) -> bool {
-        self.since.is_some_and(|since| now - since > self.doubles_every * TOP.ilog2())
+        self.age(now).powi(2) > DOUBLINGS
+    }
+
+    fn age(&self, now: Tick) -> f64 {
+        self.anchor
+            .map_or(0.0, |(since, age)| age + (now - since).div_duration_f64(self.first_doubling))
     }
 }

@@ -1,0 +1,323 @@
+//! Learning an unannounced limit from as few refusals as possible.
+//!
+//! Backing off by a fixed share at each refusal either wastes requests or idles well below the
+//! limit. The pacer measures instead. At every refusal the upstream's allowance is known to be
+//! used up, and two such moments, reached at different speeds, give its burst and its rate. So it:
+//!
+//! 1. runs *free* until it is refused;
+//! 2. *searches* upward from a low rate until it is refused again;
+//! 3. *cruises* just under the rate that these two imply, for long enough to pay for them;
+//! 4. *probes* upward in case the limit has risen, which ends in another measurement.
+
+mod fit;
+mod run;
+mod strays;
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use run::{Point, Run, Trail};
+use strays::Strays;
+
+use super::Ticket;
+use crate::Tick;
+
+/// Rates stay within these. A search or probe that passes the highest has found no limit.
+const RATES: RangeInclusive<f64> = 1.0 / 3600.0..=200_000.0;
+/// Below this rate every 429 is believed: waiting for more would waste too large a share.
+const FRUGAL_RATE: f64 = 12.0;
+/// So it is among a small burst's worth of first sends, and in a search up to this rate.
+const FIRST_SENDS: u64 = 24;
+const SLOW_SEARCH: f64 = 40.0;
+/// The rest after a first 429 that names no time. The tokens that gather make the count exact.
+const FIRST_REST: Duration = Duration::from_secs(1);
+
+const SLOWEST_SEARCH: f64 = 4.0;
+const SEARCH_DOUBLES_IN: f64 = 0.2;
+/// At low rates a search grows by the send, and by less where little burst would absorb a jump.
+const GROWTH_PER_TOKEN: f64 = 0.04;
+const GROWTH_PER_SEND: RangeInclusive<f64> = 0.09..=0.25;
+/// A probe starts gently and speeds up: it has doubled after this many seconds.
+const PROBE_DOUBLES_IN: f64 = 2.0;
+
+/// A cruise lasts this many sends for each refusal that led to it...
+const SENDS_PER_REFUSAL: f64 = 300.0;
+/// ...and this many times as long as their pause left the limit unused.
+const TIME_PER_IDLE: f64 = 30.0;
+const IMPATIENCE_AFTER_DROP: f64 = 8.0;
+const REMEMBERED_RUNS: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Free,
+    Search {
+        growth_per_send: f64,
+    },
+    Cruise {
+        sends: f64,
+        until: f64,
+    },
+    Probe {
+        from: f64,
+        since: f64,
+    },
+}
+
+/// Refusals whose measurement waits until the answers in flight have come.
+#[derive(Clone, Copy, Debug)]
+struct Episode {
+    pause: f64,
+    /// It was taken on trust from one 429 that named no time.
+    lone: bool,
+    /// A calm upstream let the refused try through, without noting what led up to it.
+    unrecorded: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pacer {
+    phase: Phase,
+    rate: f64,
+    /// The rate of the last cruise.
+    learned: Option<f64>,
+    /// Times are seconds since this, which keeps them exact as floats.
+    origin: Option<Tick>,
+    trail: Trail,
+    /// The run that met the limit first, and the rates that it may have met.
+    wave: Option<(Run, RangeInclusive<f64>)>,
+    runs: VecDeque<Run>,
+    episode: Option<Episode>,
+    strays: Strays,
+    refusals: u64,
+    refusals_before_run: u64,
+    /// Tries up to this serial left before the last slowdown, so their refusals call for no other.
+    slowed_at: u64,
+    /// Slowdowns in a row with nothing accepted between them.
+    dry_spell: i32,
+    /// Cruises in a row that ended in a refusal.
+    setbacks: u32,
+    /// By how much cruises are shortened, because a limit that has dropped tends to come back.
+    impatience: f64,
+}
+
+impl Pacer {
+    /// The time to leave after a send, unless it runs free.
+    pub fn interval(&self) -> Option<Duration> {
+        let rate = (self.rate / 1.5f64.powi(self.dry_spell)).max(self.rate.min(0.5));
+        (self.phase != Phase::Free).then(|| Duration::from_secs_f64(rate.recip()))
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.phase == Phase::Free && self.episode.is_none()
+    }
+
+    /// Whether a slowdown is waiting for [`resume`](Self::resume).
+    pub fn is_resting(&self) -> bool {
+        self.episode.is_some()
+    }
+
+    pub fn learned(&self) -> Option<f64> {
+        self.learned
+    }
+
+    pub fn is_searching(&self) -> bool {
+        self.dry_spell > 0
+            || self.episode.is_some()
+            || matches!(self.phase, Phase::Search { .. } | Phase::Probe { .. })
+    }
+
+    pub fn adopt(&mut self, rate: f64, now: Tick) {
+        if rate.is_finite() && self.episode.is_none() {
+            let until = self.seconds(now) + 10.0;
+            self.cruise(rate, SENDS_PER_REFUSAL, until);
+        }
+    }
+
+    pub fn sent(&mut self, serial: u64, now: Tick) {
+        let at = self.seconds(now);
+        let gap = self.trail.push(Point { at, accepted: self.accepted_of(serial - 1) });
+        match &mut self.phase {
+            _ if self.dry_spell > 0 => {}
+            Phase::Free => {}
+            Phase::Search { growth_per_send } => {
+                self.rate *= growth_per_send
+                    .min((gap.min(4.0 / self.rate + 0.002) / SEARCH_DOUBLES_IN).exp2())
+            }
+            Phase::Cruise { sends, until } if *sends > 0.0 || at < *until => *sends -= 1.0,
+            Phase::Cruise { .. } => self.phase = Phase::Probe { from: self.rate, since: at },
+            Phase::Probe { from, since } => {
+                self.rate =
+                    (self.rate * 1.1).min(*from * ((at - *since) / PROBE_DOUBLES_IN).powi(2).exp2())
+            }
+        }
+        if self.rate > *RATES.end() {
+            let Self { refusals, slowed_at, strays, .. } = *self;
+            *self = Self {
+                refusals,
+                refusals_before_run: refusals,
+                slowed_at,
+                strays,
+                ..Self::default()
+            };
+        }
+    }
+
+    pub fn accepted(&mut self, ticket: Ticket) {
+        self.strays.accepted();
+        if ticket.serial > self.slowed_at {
+            self.dry_spell = 0;
+        }
+    }
+
+    /// Takes in a refusal that asked for `pause`. If it calls for a slowdown, returns how long to
+    /// send nothing, after which [`resume`](Self::resume) sets the new pace.
+    pub fn refused(
+        &mut self,
+        ticket: Ticket,
+        latest: u64,
+        pause: Duration,
+        now: Tick,
+    ) -> Option<Duration> {
+        self.refusals += 1;
+        if ticket.serial <= self.slowed_at {
+            return None;
+        }
+        let confirmed = self.strays.refused() || !pause.is_zero();
+        let trusted = match self.phase {
+            _ if self.strays.are_common() => false,
+            _ if self.dry_spell > 0 => true,
+            Phase::Free => ticket.serial <= FIRST_SENDS,
+            Phase::Search { .. } => self.rate < SLOW_SEARCH,
+            Phase::Cruise { .. } | Phase::Probe { .. } => self.rate < FRUGAL_RATE,
+        };
+        if !confirmed && !trusted {
+            return None;
+        }
+        self.strays.slowed_down();
+        self.slowed_at = latest;
+        self.episode = Some(Episode {
+            pause: pause.as_secs_f64(),
+            lone: !confirmed,
+            unrecorded: !ticket.is_counted(),
+        });
+        let answers_come_in =
+            (now - ticket.sent.unwrap_or(now)).min(Duration::from_secs(1)).mul_f64(1.5);
+        Some(self.interval().map_or(FIRST_REST, |interval| 2 * interval).max(answers_come_in))
+    }
+
+    /// Works out the pace after a slowdown, now that the refusals of all `latest` tries are in.
+    pub fn resume(&mut self, latest: u64, now: Tick) {
+        let Some(episode) = self.episode.take() else { return };
+        let now = self.seconds(now);
+        let recorded = !episode.unrecorded && !self.trail.is_empty();
+        let run = std::mem::take(&mut self.trail).end(self.accepted_of(latest), episode.pause);
+        let refused = (self.refusals
+            - std::mem::replace(&mut self.refusals_before_run, self.refusals))
+            as f64;
+        if self.phase != Phase::Free && run.accepted() < 1.0 {
+            self.dry_spell = (self.dry_spell + 1).min(64);
+        } else if recorded && self.wave.is_some() {
+            self.measure(run, refused, episode, now);
+        } else {
+            self.search(run, recorded);
+        }
+    }
+
+    fn search(&mut self, wave: Run, recorded: bool) {
+        let accepted = if recorded { wave.accepted() } else { 0.0 };
+        let pace = accepted / (wave.end.at - wave.start().at + wave.pause.max(1.0));
+        self.rate = (pace * 0.7).clamp(SLOWEST_SEARCH, RATES.end() / 2.0);
+        // With little burst to absorb it, a large step would jump far past the limit.
+        self.phase = Phase::Search {
+            growth_per_send: 1.0
+                + if recorded {
+                    (accepted * GROWTH_PER_TOKEN)
+                        .clamp(*GROWTH_PER_SEND.start(), *GROWTH_PER_SEND.end())
+                } else {
+                    *GROWTH_PER_SEND.end()
+                },
+        };
+        self.wave = recorded.then_some((wave, RATES));
+        self.runs.clear();
+    }
+
+    fn measure(&mut self, run: Run, refused: f64, episode: Episode, now: f64) {
+        let Some((wave, wave_rate)) = &mut self.wave else { return };
+        let share_refused = refused / (refused + run.accepted());
+        let follows_wave = self.runs.len() < REMEMBERED_RUNS;
+        self.runs.push_back(run);
+        let runs: Vec<_> = follows_wave.then_some(&*wave).into_iter().chain(&self.runs).collect();
+        let runs = &runs[runs.len().saturating_sub(REMEMBERED_RUNS + 1)..];
+        let bucket = fit::bucket(wave, wave_rate, runs, self.rate);
+        let window = fit::window(&runs[runs.len().saturating_sub(3)..])
+            .filter(|rate| *rate > 1.1 * bucket.most_rate);
+        if matches!(self.phase, Phase::Search { .. }) {
+            *wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
+        }
+        if self.runs.len() > REMEMBERED_RUNS + 1 {
+            self.runs.pop_front();
+        }
+
+        self.setbacks =
+            if matches!(self.phase, Phase::Cruise { .. }) { self.setbacks + 1 } else { 0 };
+        if self.setbacks >= 3 && episode.pause == 0.0 && share_refused < 0.25 {
+            self.strays.persist_at(share_refused);
+            self.phase = Phase::Probe { from: self.rate, since: now };
+            return;
+        }
+        // A limit that bore the cruise cannot be below it: the burst must have been misjudged.
+        if matches!(self.phase, Phase::Probe { from, .. } if window.is_none() && bucket.most_rate < 0.85 * from)
+            && let Some(run) = self.runs.pop_back()
+        {
+            return self.search(run, true);
+        }
+
+        // A burst soaks up a small overestimate for a long time, and then shows its size exactly.
+        let boldness = if bucket.burst < 3.0 {
+            0.0
+        } else if episode.pause > 0.0 {
+            0.45
+        } else {
+            0.6
+        };
+        let spread = (bucket.most_rate / bucket.least_rate).min(1.25);
+        let margin = 0.01 + 0.01 * f64::from(self.setbacks.min(4)) + 0.02 / bucket.burst;
+        let rate = window.unwrap_or(bucket.least_rate * spread.powf(boldness)) * (1.0 - margin);
+        self.impatience = match self.learned {
+            Some(before) if rate < 0.8 * before => IMPATIENCE_AFTER_DROP,
+            Some(before) if rate > 1.25 * before => 1.0,
+            _ => (self.impatience / 1.3).max(1.0),
+        };
+        // Lone 429s may have been strays until two measurements agree.
+        let unconfirmed = episode.lone
+            && self.learned.is_none_or(|before| !(0.85..1.15).contains(&(rate / before)));
+        let vague = matches!(self.phase, Phase::Search { .. })
+            && window.is_none()
+            && spread > 1.2
+            && rate >= FRUGAL_RATE;
+
+        let patience = if unconfirmed || vague { 0.0 } else { self.impatience.recip() };
+        let idle =
+            (episode.pause - if window.is_some() { 0.0 } else { bucket.burst / rate }).max(0.0);
+        self.cruise(
+            rate,
+            SENDS_PER_REFUSAL * refused.min(8.0) * patience,
+            now + TIME_PER_IDLE * idle * patience,
+        );
+    }
+
+    fn cruise(&mut self, rate: f64, sends: f64, until: f64) {
+        self.rate = rate.clamp(*RATES.start(), *RATES.end());
+        self.learned = Some(self.rate);
+        self.phase = Phase::Cruise { sends, until };
+    }
+
+    fn accepted_of(&self, sends: u64) -> f64 {
+        sends as f64 - self.refusals as f64
+    }
+
+    fn seconds(&mut self, now: Tick) -> f64 {
+        (now - *self.origin.get_or_insert(now)).as_secs_f64()
+    }
+}

@@ -11,20 +11,41 @@ mod put;
 mod report;
 mod run;
 mod simulate;
+mod transfer;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-/// Retries that finish the job and never make the outage worse.
+use common::{exit, quiet_if_closed};
+
+const EXAMPLES: &str = "\
+Examples:
+  doggedly demo                      watch a batch get through a misbehaving server
+  doggedly batch urls.txt            fetch every URL once; run it again to resume
+  doggedly run -- git fetch          retry a command
+  doggedly get URL -o big.iso        download, resuming where it broke off
+
+Exit status: 0 all done; 1 something failed for good; 2 bad usage or input, nothing sent;
+3 halted with work pending; 130 or 143 after a signal. `run` exits as its command did.";
+
+const COMPLETION_EXAMPLES: &str = "\
+Examples:
+  doggedly completions bash > ~/.local/share/bash-completion/completions/doggedly
+  doggedly completions fish > ~/.config/fish/completions/doggedly.fish";
+
+/// Retries that finish the job and never make the outage worse
 #[derive(Debug, Parser)]
-#[command(name = "doggedly", version)]
+#[command(name = "doggedly", bin_name = "doggedly", version, after_help = EXAMPLES)]
 struct Program {
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Debug, Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
     Batch(batch::Args),
     Failed(failed::Args),
@@ -36,11 +57,27 @@ enum Command {
     Simulate(simulate::Args),
     Report(report::Args),
     Demo(demo::Args),
+    /// Print a script that teaches your shell these commands and flags
+    #[command(after_help = COMPLETION_EXAMPLES)]
+    Completions {
+        /// The shell to write it for
+        shell: Shell,
+    },
 }
 
 /// Runs the program with these arguments, the first being its name, and returns its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let outcome = match Program::parse_from(arguments).command {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    // Under `run`, 2 would be mistaken for the command's own status.
+    let own_error = if arguments.get(1).is_some_and(|name| name == "run") { 125 } else { 2 };
+    let command = match Program::try_parse_from(arguments) {
+        Ok(program) => program.command,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { own_error } else { exit::DONE };
+        }
+    };
+    let outcome = match command {
         Command::Batch(args) => batch::run(args),
         Command::Failed(args) => failed::run(args),
         Command::Export(args) => export::run(args),
@@ -51,9 +88,17 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Simulate(args) => simulate::run(args),
         Command::Report(args) => report::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("doggedly: {error:#}");
-        2
+        common::progress::say(&format!("{error:#}"));
+        own_error
     })
+}
+
+fn completions(shell: Shell) -> anyhow::Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Program::command(), "doggedly", &mut script);
+    quiet_if_closed(io::stdout().write_all(&script))?;
+    Ok(exit::DONE)
 }

@@ -1,8 +1,169 @@
-//! `doggedly simulate`.
+//! `doggedly simulate`: policies side by side in virtual time.
 
+use std::io::{self, Write};
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use doggedly_http::client::text;
+use doggedly_queue::simulator::{BUILT_IN, Contender, Point, Scenario, Trace};
+use serde::Serialize;
+
+use crate::common::{exit, quiet_if_closed, read_policy_file};
+use crate::report::html::{Chart, Page, Series};
+use crate::report::table::Table;
+
+const EXAMPLES: &str = "\
+Examples:
+  doggedly simulate outage
+  doggedly simulate rate-limit --policy mine.toml --html rate-limit.html
+  doggedly simulate flaky --print > my-api.toml && doggedly simulate my-api.toml --json";
+
+/// Compare policies with a naive loop, on the real engine in virtual time
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// flaky, outage, rate-limit, contention, metastable, or a TOML file
+    scenario: String,
+    /// A policy file to compare; give it once for each
+    #[arg(long, value_name = "FILE")]
+    policy: Vec<PathBuf>,
+    /// The same seed gives the same figures
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// Take the mean of this many seeds [default: the scenario's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    runs: Option<u32>,
+    /// Print one JSON object a policy, the given ones first
+    #[arg(long)]
+    json: bool,
+    /// Also write a self-contained page of load and successes over time
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print the scenario's TOML, as a start for your own, and run nothing
+    #[arg(long, conflicts_with_all = ["json", "html", "policy"])]
+    print: bool,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<u8> {
-    anyhow::bail!("not built yet")
+/// One contender's figures, as means over the runs.
+#[derive(Serialize)]
+struct Row<'a> {
+    policy: &'a str,
+    requests: u64,
+    done: u64,
+    failed: u64,
+    pending: u64,
+    throttled: u64,
+    into_outage: u64,
+    seconds: f64,
+    #[serde(skip)]
+    first_run: Trace,
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let source = read_scenario(&args.scenario)?;
+    let mut scenario = Scenario::from_toml(&source).context(args.scenario.clone())?;
+    if args.print {
+        quiet_if_closed(io::stdout().write_all(source.as_bytes()))?;
+        return Ok(exit::DONE);
+    }
+    scenario.runs = args.runs.and_then(NonZeroU32::new).unwrap_or(scenario.runs);
+    let given =
+        args.policy.iter().map(|path| Ok((path.display().to_string(), read_policy_file(path)?)));
+    let contenders = scenario.contenders(given.collect::<anyhow::Result<_>>()?)?;
+    let rows: Vec<_> =
+        contenders.iter().map(|contender| measure(&scenario, contender, args.seed)).collect();
+
+    if let Some(path) = &args.html {
+        let page = page(&args.scenario, &scenario, &rows)?;
+        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let mut out = io::stdout().lock();
+    let written = if args.json {
+        rows.iter().try_for_each(|row| writeln!(out, "{}", serde_json::to_string(row)?))
+    } else {
+        write!(out, "{}\n\n{}", caption(&scenario), table(&rows))
+    };
+    quiet_if_closed(written).context("cannot write the results")?;
+    Ok(exit::DONE)
+}
+
+fn read_scenario(name: &str) -> anyhow::Result<String> {
+    if let Some((_, source)) = BUILT_IN.iter().find(|(built_in, _)| *built_in == name) {
+        return Ok((*source).to_owned());
+    }
+    if !Path::new(name).exists() {
+        bail!(
+            "{name} is neither a file nor a scenario; try {}",
+            BUILT_IN.map(|(name, _)| name).join(", ")
+        );
+    }
+    text::read_to_string(Path::new(name), None).context(name.to_owned())
+}
+
+fn measure<'a>(scenario: &Scenario, contender: &'a Contender, seed: u64) -> Row<'a> {
+    let runs = u64::from(scenario.runs.get());
+    let mut traces: Vec<_> =
+        (0..runs).map(|run| scenario.run(contender, seed.wrapping_add(run))).collect();
+    let mean = |of: fn(&Trace) -> u64| (traces.iter().map(of).sum::<u64>() + runs / 2) / runs;
+    Row {
+        policy: &contender.name,
+        requests: mean(|trace| trace.requests),
+        done: mean(|trace| trace.done),
+        failed: mean(|trace| trace.failed),
+        pending: mean(|trace| trace.pending),
+        throttled: mean(|trace| trace.throttled),
+        into_outage: mean(|trace| trace.into_outage),
+        seconds: mean(|trace| trace.elapsed.as_millis() as u64) as f64 / 1000.0,
+        first_run: traces.swap_remove(0),
+    }
+}
+
+fn caption(scenario: &Scenario) -> String {
+    let means = if scenario.runs.get() > 1 {
+        format!(" Means of {} runs.", scenario.runs)
+    } else {
+        String::new()
+    };
+    format!("{} {} jobs.{means}", scenario.about, scenario.jobs).trim_start().to_owned()
+}
+
+fn table(rows: &[Row]) -> Table {
+    let mut table = Table::new(&[
+        "policy",
+        "requests",
+        "done",
+        "failed",
+        "pending",
+        "429s",
+        "into outage",
+        "seconds",
+    ]);
+    for row in rows {
+        let counts =
+            [row.requests, row.done, row.failed, row.pending, row.throttled, row.into_outage];
+        let cells = counts.iter().map(u64::to_string).chain([format!("{:.1}", row.seconds)]);
+        table.row([row.policy.to_owned()].into_iter().chain(cells));
+    }
+    table
+}
+
+fn page(name: &str, scenario: &Scenario, rows: &[Row]) -> anyhow::Result<String> {
+    let mut page = Page::new(&format!("doggedly simulate {name}"));
+    page.paragraph(&caption(scenario)).table(&table(rows));
+    let mut chart = |title, y_label, count: fn(&Point) -> u64| {
+        let series: Vec<_> = rows.iter().map(|row| per_second(row, count)).collect();
+        page.chart(&Chart { title, x_label: "seconds", y_label, series: &series }).map(drop)
+    };
+    chart("Load on the service", "requests a second", |point| point.requests)?;
+    chart("Successes", "jobs done a second", |point| point.successes)?;
+    Ok(page.finish())
+}
+
+fn per_second(row: &Row, count: fn(&Point) -> u64) -> Series {
+    let step = row.first_run.step.as_secs_f64();
+    let points = row.first_run.timeline.iter().zip(0u32..);
+    let points =
+        points.map(|(point, index)| ((f64::from(index) + 0.5) * step, count(point) as f64 / step));
+    Series { name: row.policy.to_owned(), points: points.collect() }
 }

@@ -86,11 +86,7 @@ impl<T> Backlog<T> {
             self.reserve_wanted = self.stored_due <= now;
             if self.untried.len() >= SMALL_LANE {
                 // Of a lane that goes on in the store, these stand for its start.
-                sample = self.take_sample(if self.reserve_wanted {
-                    2
-                } else {
-                    RESERVE.min(self.untried.len() / 4)
-                });
+                sample = self.take_sample(RESERVE.min(self.untried.len() / 4));
             }
         }
         let mut sample: Vec<_> = sample.into_iter().rev().enumerate().collect();

@@ -36,7 +36,7 @@ pub(super) struct Health {
     spell: Option<Spell>,
     streak: u32,
     failed_witnesses: u32,
-    /// Each false alarm in one run of bad jobs doubles what it takes to raise the next, so that a
+    /// Each false alarm in one run of bad jobs quadruples what it takes to raise the next, so that a
     /// long run uses up few probes.
     false_alarms: u32,
     /// Failures still to be kept from the breaker after a false alarm.
@@ -53,10 +53,13 @@ impl Health {
         if self.successes_in_a_row >= ALL_CLEAR {
             (self.false_alarms, self.excuses, self.spell) = (0, 0, None);
         }
-        self.spell = self
-            .spell
-            .map(|spell| Spell { tries: spell.tries.saturating_add(1), ..spell })
-            .filter(|spell| spell.share() > limits.halt_rate);
+        self.was_not_at_fault(limits);
+    }
+
+    /// Counts a try that is not held against the upstream toward the failure rate.
+    pub fn was_not_at_fault(&mut self, limits: &Limits) {
+        let spell = self.spell.map(|spell| Spell { tries: spell.tries.saturating_add(1), ..spell });
+        self.spell = spell.filter(|spell| spell.share() > limits.halt_rate);
     }
 
     /// A probe did well straight after the jobs before it did badly.
@@ -158,7 +161,7 @@ impl Health {
     }
 
     fn streak_limit(&self) -> u32 {
-        STREAK << self.false_alarms.min(20)
+        STREAK << (2 * self.false_alarms.min(10))
     }
 }
 

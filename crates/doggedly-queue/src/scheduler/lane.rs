@@ -199,6 +199,8 @@ impl<T> Lane<T> {
         if evidence == Evidence::Sick {
             if certain || !known_bad {
                 self.health.was_sick(now);
+            } else {
+                self.health.was_not_at_fault(limits);
             }
             if !(certain || before.attempts == 0)
                 || (!ticket.is_probe() && self.health.excuse(certain))

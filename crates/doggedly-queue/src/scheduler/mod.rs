@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use doggedly_core::guards::Guard;
-use doggedly_core::{Failure, Hints, Kind, Next, Policy, Rate, Rng, Tick};
+use doggedly_core::{Failure, Hints, Kind, Next, Policy, Rng, Tick};
 use lane::Lane;
 pub use protocol::{
     Action, Fate, Halt, HaltCause, Job, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
@@ -53,6 +53,7 @@ pub struct Scheduler<T> {
     outbox: VecDeque<Action<T>>,
     in_flight: u32,
     waiting: usize,
+    buffer: usize,
 }
 
 impl<T> Scheduler<T> {
@@ -68,6 +69,7 @@ impl<T> Scheduler<T> {
             outbox: VecDeque::new(),
             in_flight: 0,
             waiting: 0,
+            buffer: BUFFER.max(4 * limits.concurrency.get() as usize),
         }
     }
 
@@ -95,10 +97,20 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Replaces the fixed rate of every lane, such as with this worker's share of it.
-    pub fn set_rate(&mut self, rate: Option<Rate>) {
-        self.limits.rate = rate;
-        self.lanes.values_mut().for_each(|lane| lane.guards.set_rate(rate));
+    /// Keeps a lane's next try from leaving sooner than this, for a rate that workers share.
+    pub fn space(&mut self, lane: LaneId, not_before: Tick) {
+        self.lane(lane).guards.space_until(not_before);
+    }
+
+    /// Sets about how many untried jobs are kept in memory, over all lanes. A worker among many
+    /// lowers it, so as not to hoard jobs that others could be doing.
+    pub fn set_buffer(&mut self, jobs: usize) {
+        self.buffer = jobs.max(1);
+    }
+
+    /// Whether a lane has jobs here or, as far as is known, in the store.
+    pub fn is_unfinished(&self, lane: LaneId) -> bool {
+        self.turns.is_unfinished(lane)
     }
 
     /// Halts a lane that another worker has halted.
@@ -156,9 +168,8 @@ impl<T> Scheduler<T> {
             self.waiting -= lane.backlog.waiting();
             self.outbox.extend(lane.backlog.drain().map(Action::Shelve));
         }
-        let buffer =
-            BUFFER.max(4 * self.limits.concurrency.get() as usize) / self.turns.unfinished().max(1);
-        if let Some((pick, count)) = lane.backlog.start_fetch(buffer.max(8), now) {
+        let buffer = (self.buffer / self.turns.unfinished().max(1)).max(self.buffer.min(8));
+        if let Some((pick, count)) = lane.backlog.start_fetch(buffer, now) {
             self.outbox.push_back(Action::Fetch { lane: id, count, pick });
         }
         if lane.in_flight == 0 && lane.backlog.is_drained() {

@@ -6,12 +6,13 @@ mod outputs;
 mod policy;
 pub mod progress;
 mod signals;
+pub mod state;
 pub mod words;
 
 pub use http::{HeaderArgs, TlsArgs};
 pub use outputs::{LogArgs, SummaryArgs, quiet_if_closed};
 pub use policy::{PolicyArgs, read_policy_file};
-pub use signals::Signals;
+pub use signals::{Signals, survive_file_size_limit};
 
 /// The single-threaded runtime on which a command does its I/O.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {

@@ -1,8 +1,10 @@
 //! Requests to stop.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use nix::sys::signal::Signal::SIGXFSZ;
+use signal_hook::consts::SIGXFSZ;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::exit;
@@ -16,8 +18,7 @@ pub struct Signals {
 impl Signals {
     /// Starts listening. Call it inside the runtime.
     pub fn listen() -> io::Result<Self> {
-        // With a handler in place, a write past `ulimit -f` fails as on a full disk and does not kill.
-        drop(signal(SignalKind::from_raw(SIGXFSZ as i32))?);
+        survive_file_size_limit()?;
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
@@ -31,4 +32,9 @@ impl Signals {
             _ = self.terminate.recv() => exit::TERMINATED,
         }
     }
+}
+
+/// Makes a write past `ulimit -f` fail as it would on a full disk, instead of killing the process.
+pub fn survive_file_size_limit() -> io::Result<()> {
+    signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false))).map(drop)
 }

@@ -1,0 +1,171 @@
+//! The flags of `doggedly batch`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use doggedly_core::{Rate, parse_duration, parse_share};
+use doggedly_http::batch::Expect;
+use doggedly_http::client::text::{self, Encoding};
+use doggedly_http::input::Flags;
+
+use crate::common::{HeaderArgs, LogArgs, PolicyArgs, SummaryArgs, TlsArgs};
+
+const MAX_CONCURRENCY: i64 = 10_000;
+
+const EXAMPLES: &str = r#"Examples:
+  doggedly batch urls.txt
+  doggedly batch users.csv --url 'https://api.example.com/users/{id}' -H 'Authorization: Bearer ${TOKEN}'
+  doggedly batch orders.csv --url https://api.example.com/orders --id order \
+      --body '{"sku": "{sku}", "count": {count}}' --idempotency-header Idempotency-Key
+  doggedly batch images.txt --save images --rate 20/s
+  grep example.com urls.txt | doggedly batch - | jq .status
+
+Run the same command again to resume.
+Exit status: 0 all done, 1 some failed for good, 2 bad usage or input, 3 halted with work pending."#;
+
+/// Send a file of requests, and keep every answer exactly once
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A URL a line, JSON Lines of requests, or CSV or JSON Lines rows for --url; - for stdin
+    pub input: PathBuf,
+
+    /// Where results go; - for stdout [default: INPUT's stem + .results.jsonl]
+    #[arg(short, long, value_name = "RESULTS")]
+    pub output: Option<PathBuf>,
+
+    /// Where progress is kept: a file, or a postgres:// URL for several workers [default: RESULTS + .state]
+    #[arg(long, value_name = "FILE|URL")]
+    pub state: Option<String>,
+
+    /// The batch's name in its state [default in PostgreSQL: INPUT's stem]
+    #[arg(long)]
+    pub name: Option<String>,
+
+    /// Requests in flight at once, over all hosts
+    #[arg(short, long, value_name = "N", default_value_t = 64)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_CONCURRENCY))]
+    pub concurrency: u32,
+
+    /// The most requests to one host, such as 50/s or 600/m [default: learned from its answers]
+    #[arg(long)]
+    pub rate: Option<Rate>,
+
+    /// Check the input and print its requests; send nothing and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
+    /// Work on only N jobs in this run, and leave the rest pending
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub limit: Option<u64>,
+
+    /// Discard the batch's results and state, and start again
+    #[arg(long)]
+    pub fresh: bool,
+
+    /// Show no progress, and no summary when all goes well
+    #[arg(short, long)]
+    pub quiet: bool,
+
+    #[command(flatten, next_help_heading = "Requests")]
+    pub requests: RequestArgs,
+
+    #[command(flatten, next_help_heading = "Answers")]
+    pub answers: AnswerArgs,
+
+    #[command(flatten, next_help_heading = "Halts and records")]
+    pub halts: HaltArgs,
+
+    #[command(flatten)]
+    pub policy: PolicyArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct RequestArgs {
+    /// Make each row's URL from this, with {column} and ${VARIABLE} filled in
+    #[arg(long, value_name = "TEMPLATE")]
+    url: Option<String>,
+
+    /// The method [default: GET, or POST with a body]
+    #[arg(short = 'X', long, alias = "request")]
+    method: Option<String>,
+
+    /// Make each row's body from this; {row} is the whole row as JSON
+    #[arg(long, value_name = "TEMPLATE|@FILE")]
+    body: Option<String>,
+
+    #[command(flatten)]
+    headers: HeaderArgs,
+
+    /// The column that identifies a job [default: an id made from the request]
+    #[arg(long, value_name = "COLUMN")]
+    id: Option<String>,
+
+    /// The input's encoding, if it is not UTF-8 and has no byte order mark
+    #[arg(long, value_name = "NAME", value_parser = text::encoding)]
+    pub encoding: Option<&'static Encoding>,
+
+    #[command(flatten)]
+    pub tls: TlsArgs,
+
+    /// Send everything through these proxies: a list, or a .toml source to extract them from
+    #[arg(long, value_name = "FILE")]
+    pub proxies: Option<PathBuf>,
+}
+
+impl RequestArgs {
+    pub fn flags(&self) -> anyhow::Result<Flags> {
+        let body = match self.body.as_deref().and_then(|body| body.strip_prefix('@')) {
+            Some(path) => {
+                let body = text::read_to_string(Path::new(path), None);
+                Some(body.with_context(|| format!("--body: cannot read {path}"))?)
+            }
+            None => self.body.clone(),
+        };
+        Ok(Flags {
+            url: self.url.clone(),
+            method: self.method.clone(),
+            body,
+            headers: self.headers.headers.clone(),
+            id: self.id.clone(),
+        })
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct AnswerArgs {
+    /// Fail a job unless its body is JSON, or has something at this JSON pointer
+    #[arg(long, value_name = "json|/POINTER")]
+    pub expect: Vec<Expect>,
+
+    /// Save each body in this directory, under its job's id, and not in the results
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+
+    /// Fail a job whose body is larger, once unpacked [default: 64MB; none with --save]
+    #[arg(long, value_name = "SIZE")]
+    pub max_body: Option<ByteSize>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct HaltArgs {
+    /// Halt a host once more than this share of its tries has failed for --halt-after
+    #[arg(long, value_name = "SHARE", default_value = "50%", value_parser = parse_share)]
+    pub halt_rate: f64,
+
+    /// How long a host may keep failing before it halts
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    pub halt_after: Duration,
+
+    /// Never halt a host: fail its jobs one by one
+    #[arg(long)]
+    pub keep_going: bool,
+
+    #[command(flatten)]
+    pub summary: SummaryArgs,
+
+    #[command(flatten)]
+    pub log: LogArgs,
+}

@@ -1,0 +1,184 @@
+//! How a run ended: its summary, its closing words and its exit status.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use doggedly_http::batch::Sender;
+use doggedly_queue::scheduler::Halt;
+use doggedly_queue::{Batch, Counts, Report, StoreError};
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use super::Args;
+use super::halts::Halted;
+use super::places::{Places, Results};
+use crate::common::progress::say;
+use crate::common::{exit, words};
+
+/// The terminal gets so many halts. The JSON summary has them all.
+const HALTS_SHOWN: usize = 5;
+
+pub struct Ending {
+    before: Counts,
+    latest: Option<Counts>,
+    halts: Vec<(String, Halt)>,
+    /// The first write that failed.
+    write_error: Option<String>,
+    /// The exit status that a signal calls for.
+    pub signal: Option<u8>,
+}
+
+#[derive(Serialize)]
+struct Summary<'a> {
+    #[serde(flatten)]
+    counts: &'a Counts,
+    halted: bool,
+    halts: &'a [Halted],
+    elapsed_ms: u128,
+    version: u32,
+}
+
+impl<'a> Summary<'a> {
+    fn new(counts: &'a Counts, halts: &'a [Halted], elapsed: Duration) -> Self {
+        Self {
+            counts,
+            halted: !halts.is_empty(),
+            halts,
+            elapsed_ms: elapsed.as_millis(),
+            version: 1,
+        }
+    }
+}
+
+impl Ending {
+    pub fn new(before: Counts) -> Self {
+        Self { before, latest: None, halts: Vec::new(), write_error: None, signal: None }
+    }
+
+    /// Ends a run whose jobs could not even be stored.
+    pub fn unbegun(error: &StoreError, args: &Args) -> u8 {
+        let halts = [Halted::storage(&error.to_string())];
+        say(&format!("{}\n  Nothing was sent.", halts[0].message));
+        args.halts.summary.deliver(&Summary::new(&Counts::default(), &halts, Duration::ZERO), true);
+        exit::HALTED
+    }
+
+    pub fn worked(&mut self, report: Result<Report, StoreError>) {
+        match report {
+            Ok(report) => (self.latest, self.halts) = (Some(report.counts), report.halts),
+            Err(error) => self.note(Err(error)),
+        }
+    }
+
+    /// Takes note of how a write went.
+    pub fn note(&mut self, written: Result<(), impl ToString>) {
+        if let Err(error) = written {
+            self.write_error.get_or_insert(error.to_string());
+        }
+    }
+
+    /// Says how it went and what to do next, delivers the summary, and gives the exit status.
+    pub fn conclude(
+        self,
+        batch: &Batch,
+        sender: &Sender,
+        args: &Args,
+        places: &Places,
+        elapsed: Duration,
+    ) -> u8 {
+        let counts =
+            self.latest.or_else(|| batch.counts().ok()).unwrap_or_else(|| self.before.clone());
+        let hosts = self
+            .halts
+            .iter()
+            .map(|(host, halt)| Halted::host(host, halt, sender.last_excerpt(host)));
+        let halts: Vec<_> =
+            self.write_error.as_deref().map(Halted::storage).into_iter().chain(hosts).collect();
+        let halted = !halts.is_empty();
+        let status = match self.signal {
+            Some(status) => status,
+            None if halted || (counts.pending > 0 && args.limit.is_none()) => exit::HALTED,
+            None if counts.failed > 0 => exit::FAILED,
+            None => exit::DONE,
+        };
+        for halt in halts.iter().take(HALTS_SHOWN) {
+            say(&halt.message);
+        }
+        if let Some(more @ 1..) = halts.len().checked_sub(HALTS_SHOWN) {
+            say(&format!(
+                "{} halted; --summary lists them all",
+                words::count(more as u64, "more host")
+            ));
+        }
+        if !args.quiet || status != exit::DONE {
+            say(&(outcome(&counts, &self.before, elapsed)
+                + &next_steps(&counts, places, !self.halts.is_empty())));
+        }
+        let summary = Summary::new(&counts, &halts, elapsed);
+        match args.halts.summary.deliver(&summary, halted) {
+            false if self.signal.is_none() => exit::HALTED,
+            _ => status,
+        }
+    }
+}
+
+fn outcome(counts: &Counts, before: &Counts, elapsed: Duration) -> String {
+    let mut text =
+        format!("{} of {} done", HumanCount(counts.done), words::count(counts.jobs, "job"));
+    let asides = [(counts.recovered, "after a retry"), (before.done, "in earlier runs")];
+    let asides = listed(asides.into_iter());
+    if !asides.is_empty() {
+        let _ = write!(text, " ({asides})");
+    }
+    let others = listed(
+        [(counts.failed, "failed"), (counts.dropped, "dropped"), (counts.pending, "pending")]
+            .into_iter(),
+    );
+    if !others.is_empty() {
+        let _ = write!(text, ", {others}");
+    }
+    let requests = words::count(counts.requests.saturating_sub(before.requests), "request");
+    let _ = write!(text, "; {requests} in {}", words::duration(elapsed));
+    let kinds = listed(counts.kinds.iter().map(|(kind, &tries)| (tries, kind.as_str())));
+    if !kinds.is_empty() {
+        let _ = write!(text, "\n  failed tries: {kinds}");
+    }
+    text
+}
+
+/// `3 failed, 2 pending`, without what there is none of.
+fn listed<'a>(items: impl Iterator<Item = (u64, &'a str)>) -> String {
+    let items = items
+        .filter(|(number, _)| *number > 0)
+        .map(|(number, what)| format!("{} {what}", HumanCount(number)));
+    items.collect::<Vec<_>>().join(", ")
+}
+
+fn next_steps(counts: &Counts, places: &Places, host_halted: bool) -> String {
+    let mut steps = Vec::new();
+    if let Results::File(path) = &places.results {
+        steps.push(format!("results:      {}", path.display()));
+    }
+    match places.flags() {
+        Some(flags) => {
+            if counts.failed > 0 {
+                steps.push(format!("see failures: doggedly failed list {flags}"));
+                steps.push(format!(
+                    "retry them:   doggedly failed retry {flags}, then the same command again"
+                ));
+            }
+            if counts.pending > 0 {
+                let or_else =
+                    if host_halted { ", or add --keep-going to fail jobs one by one" } else { "" };
+                steps.push(format!("to go on:     run the same command again{or_else}"));
+            }
+        }
+        None if counts.failed + counts.pending > 0 => {
+            steps.push(
+                "no state was kept; give --state FILE to be able to resume and retry".to_owned(),
+            );
+        }
+        None => {}
+    }
+    steps.iter().flat_map(|step| ["\n  ", step]).collect()
+}

@@ -1,0 +1,106 @@
+//! What a halt says: what happened, and what to fix.
+
+use doggedly_core::Kind;
+use doggedly_queue::scheduler::{Halt, HaltCause};
+use serde::Serialize;
+
+use crate::common::words::duration;
+
+/// A halt, for the summary.
+#[derive(Serialize)]
+pub struct Halted {
+    /// The host, or what else halted.
+    pub upstream: String,
+    pub cause: &'static str,
+    pub kind: Option<Kind>,
+    pub status: Option<u16>,
+    pub message: String,
+}
+
+impl Halted {
+    /// `excerpt` is that of the host's last failure.
+    pub fn host(host: &str, halt: &Halt, excerpt: Option<String>) -> Self {
+        let (cause, happened) = match halt.cause {
+            HaltCause::FailingJobs { in_a_row } => (
+                "failing_jobs",
+                format!("{in_a_row} jobs in a row failed for good, from all over the input"),
+            ),
+            HaltCause::FailingTries { share, lasted } => (
+                "failing_tries",
+                format!("{:.0}% of its tries have failed for {}", share * 100.0, duration(lasted)),
+            ),
+            HaltCause::NeverReached { lasted } => {
+                ("never_reached", format!("no connection could be made in {}", duration(lasted)))
+            }
+            HaltCause::RetryAfterTooLong { asked } => (
+                "retry_after_too_long",
+                format!("it asks for a wait of {}, longer than --max-retry-after", duration(asked)),
+            ),
+        };
+        let status = halt.status.map(|status| format!(", status {status}")).unwrap_or_default();
+        let excerpt = excerpt
+            .filter(|text| !text.is_empty())
+            .map(|text| format!(": {text}"))
+            .unwrap_or_default();
+        Self {
+            upstream: host.to_owned(),
+            cause,
+            kind: Some(halt.kind),
+            status: halt.status,
+            message: format!(
+                "{host} halted: {happened}\n  last failure: {}{status}{excerpt}\n  {}",
+                halt.kind,
+                advice(halt)
+            ),
+        }
+    }
+
+    /// A write failed, and so nothing more was sent.
+    pub fn storage(error: &str) -> Self {
+        Self {
+            upstream: "storage".to_owned(),
+            cause: "write_failed",
+            kind: None,
+            status: None,
+            message: format!(
+                "halted: {error}\n  Free some space, or mend whatever else refused the write."
+            ),
+        }
+    }
+}
+
+fn advice(halt: &Halt) -> &'static str {
+    match (halt.cause, halt.kind) {
+        (HaltCause::RetryAfterTooLong { .. }, _) => {
+            "Come back then, or raise --max-retry-after to wait it out."
+        }
+        (_, Kind::Auth) => {
+            "Check the token or key, and what it may access; the refused jobs are tried again by the next run."
+        }
+        (_, Kind::ProxyAuth) => "Check the proxy's user name and password.",
+        (_, Kind::Proxy) => {
+            "Check the proxy, and the variables HTTP_PROXY, HTTPS_PROXY and ALL_PROXY."
+        }
+        (_, Kind::Quota) => "The account's quota is spent. Top it up, or wait until it is renewed.",
+        (_, Kind::Tls) => {
+            "Its certificate is not trusted. Check the host's name, or give its authority with --cacert."
+        }
+        (_, Kind::BadRequest) => {
+            "It refuses these requests. Check the URL, the method, the headers and the body with --dry-run."
+        }
+        (_, Kind::Empty | Kind::Malformed) => {
+            "Its answers are not as expected. Check --expect and --max-body against one of them."
+        }
+        (HaltCause::NeverReached { .. }, _) => {
+            "Check the host's name and port, the network and any proxy."
+        }
+        (_, Kind::Throttled) => "It keeps throttling. Give a lower --rate, or come back later.",
+        (_, Kind::ReadTimeout) => {
+            "It does not answer in time. Wait until it recovers, or raise --read-timeout or --attempt-timeout."
+        }
+        (_, Kind::Other) => "Check one of the URLs by hand.",
+        _ => {
+            "It seems to be down. Wait until it is back, or raise --halt-after to sit out longer outages."
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! `doggedly batch`: a file of requests in, every answer out, exactly once.
+
+mod args;
+mod dry_run;
+mod ending;
+mod halts;
+mod loading;
+mod output;
+mod places;
+mod watch;
+
+use std::io::{self, IsTerminal};
+use std::num::NonZeroU32;
+use std::time::Instant;
+
+use anyhow::{anyhow, bail};
+use doggedly_core::{Policy, Redactor};
+use doggedly_http::batch::{self, LoadError, SaveDir, Sender, SenderSettings};
+use doggedly_http::client::{ClientOptions, Variables};
+use doggedly_http::input::{Plan, Reader};
+use doggedly_queue::scheduler::{Limits, Trouble};
+use doggedly_queue::{Control, Options, StoreError};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub use self::args::Args;
+use self::ending::Ending;
+use self::loading::Unloaded;
+use self::output::Output;
+use self::places::{Places, Results};
+use crate::common::{self, Signals, exit};
+
+/// Files and sockets that a run needs beside those of its requests in flight.
+const SPARE_FILES: u64 = 32;
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let started = Instant::now();
+    let policy = args.policy.policy()?;
+    let mut variables = Variables::default();
+    let plan = Plan::new(&args.requests.flags()?, &mut variables)?;
+    refuse_one_key_for_all(&plan, &policy)?;
+    let redactor =
+        Redactor::new().with_secrets(variables.secrets()).with_headers(plan.fixed_headers());
+    let client = ClientOptions {
+        tls: args.requests.tls.tls()?,
+        connect_timeout: Some(batch::connect_timeout(&policy)),
+        ..ClientOptions::default()
+    };
+    let places = Places::of(&args)?;
+    let explain = |error| explain(error, &args, &redactor);
+    let input = places::open_input(&args.input)?;
+    let reader = Reader::new(input, &args.input, args.requests.encoding, &plan)
+        .map_err(|error| explain(error.into()))?;
+    if args.dry_run {
+        dry_run::run(reader, &plan, &redactor, args.limit).map_err(explain)?;
+        return Ok(exit::DONE);
+    }
+
+    make_room_for_sockets(&args)?;
+    common::survive_file_size_limit()?;
+    args.halts.summary.check()?;
+    let log = args.halts.log.open()?;
+    let save = args.answers.save.as_deref().map(SaveDir::create).transpose()?;
+    let batch = match loading::load(reader, &plan, &places, save.as_ref(), args.fresh) {
+        Ok(batch) => batch,
+        Err(Unloaded::Refused(error)) => return Err(explain(error)),
+        Err(Unloaded::Occupied(error)) => return Err(error.into()),
+        Err(Unloaded::WriteFailed(error)) => return Ok(Ending::unbegun(&error, &args)),
+    };
+
+    let mut output = Output::open(&places)?;
+    let sender = Sender::new(SenderSettings {
+        plan: &plan,
+        policy: &policy,
+        variables: &variables,
+        redactor,
+        client,
+        salt: batch.salt()?,
+        expect: &args.answers.expect,
+        save,
+        max_body: args.answers.max_body.map(|size| size.as_u64()),
+        log: log.clone(),
+    })?;
+    let mut ending = Ending::new(batch.counts()?);
+    match output.begin(&batch, args.fresh) {
+        Ok(sink) => {
+            let options = Options { sink, ..options(&args, &policy) };
+            let runtime = common::runtime()?;
+            runtime.block_on(async {
+                let (control, signals) = (Control::default(), Signals::listen()?);
+                let work = batch.work(&sender, options, &control);
+                let on_terminal =
+                    matches!(places.results, Results::Stdout) && io::stdout().is_terminal();
+                watch::watch(
+                    work,
+                    &control,
+                    signals,
+                    log.as_ref(),
+                    args.quiet || on_terminal,
+                    &mut ending,
+                )
+                .await;
+                anyhow::Ok(())
+            })?;
+            // A name lookup that is stuck must not hold up the exit.
+            runtime.shutdown_background();
+            ending.note(output.finish(&batch));
+        }
+        Err(error) => ending.note(Err(error)),
+    }
+    ending.note(log.map_or(Ok(()), |log| log.flush()));
+    Ok(ending.conclude(&batch, &sender, &args, &places, started.elapsed()))
+}
+
+fn options(args: &Args, policy: &Policy) -> Options {
+    let limits = Limits {
+        concurrency: NonZeroU32::new(args.concurrency).expect("the flag's range starts at 1"),
+        rate: args.rate,
+        halt_rate: args.halts.halt_rate,
+        halt_after: args.halts.halt_after,
+        trouble: if args.halts.keep_going { Trouble::KeepGoing } else { Trouble::Halt },
+        ..Limits::default()
+    };
+    Options { limits, limit: args.limit, ..Options::new(policy.clone()) }
+}
+
+/// Puts the input's name before what is wrong with it.
+fn explain(error: LoadError, args: &Args, redactor: &Redactor) -> anyhow::Error {
+    match error {
+        LoadError::Input(_)
+        | LoadError::Empty
+        | LoadError::Store(StoreError::Duplicate { .. } | StoreError::Conflict { .. }) => {
+            anyhow!("{}: {}", places::input_name(&args.input), redactor.text(&error.to_string()))
+        }
+        other => other.into(),
+    }
+}
+
+/// The server would answer every job with the outcome of the first.
+fn refuse_one_key_for_all(plan: &Plan, policy: &Policy) -> anyhow::Result<()> {
+    let name = policy.idempotency_header().unwrap_or("Idempotency-Key");
+    if plan.fixed_headers().contains_key(name) {
+        bail!(
+            "-H: every job would have the same {name}; put a {{column}} in it, or give only --idempotency-header {name} for a key per job"
+        );
+    }
+    Ok(())
+}
+
+/// Raises the limit on open files as far as it goes. Running out would look like a fault of the host's.
+fn make_room_for_sockets(args: &Args) -> anyhow::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    // macOS calls its hard limit infinite, and then refuses more than 10,240.
+    let mut steps = [hard.min(1 << 20), 10_240].into_iter().filter(|&limit| limit > soft);
+    let limit = steps
+        .find(|&limit| setrlimit(Resource::RLIMIT_NOFILE, limit, hard).is_ok())
+        .unwrap_or(soft);
+    let per_request = if args.answers.save.is_some() { 2 } else { 1 };
+    let most = limit.saturating_sub(SPARE_FILES) / per_request;
+    if u64::from(args.concurrency) > most {
+        bail!(
+            "this process may open only {limit} files; give -c {most} or less, or raise `ulimit -n`"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Keeping a run company: showing its progress, and passing on requests to stop.
+
+use std::collections::VecDeque;
+use std::fmt::Write;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use doggedly::clock;
+use doggedly_core::guards::Guard;
+use doggedly_http::client::Log;
+use doggedly_queue::{Control, Report, Status, StoreError};
+use indicatif::HumanCount;
+use tokio::time::MissedTickBehavior;
+
+use super::ending::Ending;
+use crate::common::progress::Progress;
+use crate::common::{Signals, words};
+
+const TICK: Duration = Duration::from_millis(100);
+/// The rate is that of so many ticks.
+const RATE_TICKS: usize = 100;
+const PAUSES_SHOWN: usize = 3;
+/// After a second signal, the time left for storing what has come in.
+const LAST_GRACE: Duration = Duration::from_secs(2);
+
+/// Awaits the work and tells `ending` how it went.
+pub async fn watch(
+    work: impl Future<Output = Result<Report, StoreError>>,
+    control: &Control,
+    mut signals: Signals,
+    log: Option<&Log>,
+    quiet: bool,
+    ending: &mut Ending,
+) {
+    let progress = Progress::new(quiet);
+    let mut pace = Pace::default();
+    let mut ticks = tokio::time::interval_at((Instant::now() + TICK).into(), TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut aborted: Option<(Instant, u8)> = None;
+    let mut work = pin!(work);
+    loop {
+        tokio::select! {
+            biased;
+            _ = ticks.tick() => {
+                if let Some((_, status)) = aborted.filter(|(at, _)| at.elapsed() > LAST_GRACE) {
+                    // Something is stuck, such as a full pipe. The state is made to survive this.
+                    drop(progress);
+                    std::process::exit(status.into());
+                }
+                if log.is_some_and(|log| log.flush().is_err()) {
+                    control.stop();
+                }
+                let status = control.status();
+                let counts = &status.counts;
+                let settled = counts.jobs - counts.pending;
+                progress.show(settled, counts.jobs, describe(&status, pace.rate(settled)));
+            }
+            status = signals.next() => {
+                if ending.signal.replace(status).is_some() {
+                    control.abort();
+                    aborted.get_or_insert((Instant::now(), status));
+                } else {
+                    control.stop();
+                    let in_flight = words::count(control.status().in_flight as u64, "request");
+                    progress.note(&format!("stopping once {in_flight} in flight can finish; press Ctrl-C again to stop at once"));
+                }
+            }
+            report = &mut work => return ending.worked(report),
+        }
+    }
+}
+
+/// How many jobs were settled at each of the last ticks.
+#[derive(Default)]
+struct Pace(VecDeque<(Instant, u64)>);
+
+impl Pace {
+    /// Jobs a second, lately.
+    fn rate(&mut self, settled: u64) -> f64 {
+        if self.0.len() == RATE_TICKS {
+            self.0.pop_front();
+        }
+        self.0.push_back((Instant::now(), settled));
+        let (since, before) = self.0[0];
+        settled.saturating_sub(before) as f64 / since.elapsed().max(TICK).as_secs_f64()
+    }
+}
+
+fn describe(status: &Status, rate: f64) -> String {
+    let counts = &status.counts;
+    let [done, jobs, waiting, failed] =
+        [counts.done, counts.jobs, status.waiting as u64, counts.failed].map(HumanCount);
+    let decimals = usize::from(rate < 10.0);
+    let mut text =
+        format!("{done} of {jobs} done, {waiting} waiting, {failed} failed, {rate:.decimals$}/s");
+    if let Ok(left) = Duration::try_from_secs_f64(counts.pending as f64 / rate) {
+        let _ = write!(text, ", {} left", words::duration(left));
+    }
+    for (host, guard, until) in status.paused.iter().take(PAUSES_SHOWN) {
+        let wait = words::duration(clock::until(*until));
+        let _ = match guard {
+            Guard::Breaker => {
+                write!(text, "\n{host} is paused, as too many tries failed; next probe in {wait}")
+            }
+            Guard::Pause => write!(text, "\n{host} is paused, as it asked; going on in {wait}"),
+            _ => {
+                write!(text, "\n{host} is paused, as its rate limit is used up; going on in {wait}")
+            }
+        };
+    }
+    if let Some(more @ 1..) = status.paused.len().checked_sub(PAUSES_SHOWN) {
+        let _ = write!(text, "\nand {}", words::count(more as u64, "more host"));
+    }
+    text
+}

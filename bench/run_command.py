@@ -1,0 +1,61 @@
+"""What `doggedly run` adds to a command, beside timeout(1), and how fast data passes through it."""
+
+import subprocess
+from collections.abc import Callable
+
+from bench.harness import DOGGEDLY, Table, medians, seconds
+
+GIGABYTE = 10**9
+
+
+def milliseconds(*command: object, piped: bool) -> Callable[[], float]:
+    words = [str(word) for word in command]
+    if piped:
+        return lambda: (
+            1000
+            * seconds(
+                lambda: subprocess.run(words, input=b"hi", stdout=subprocess.PIPE, check=True)
+            )
+        )
+    quiet = subprocess.DEVNULL
+    return lambda: (
+        1000
+        * seconds(
+            lambda: subprocess.run(words, stdin=quiet, stdout=quiet, stderr=quiet, check=True)
+        )
+    )
+
+
+def throughput(pipeline: str) -> Callable[[], float]:
+    command = [
+        "bash",
+        "-o",
+        "pipefail",
+        "-c",
+        f"head -c {GIGABYTE} /dev/zero | {pipeline} | cat >/dev/null",
+    ]
+    return lambda: 1000 / seconds(lambda: subprocess.run(command, check=True))
+
+
+def main() -> None:
+    table = Table("doggedly run")
+    for case, piped in [("added to `true`", False), ("added to `true` in a pipeline", True)]:
+        contenders = {
+            "bare": milliseconds("true", piped=piped),
+            "ours": milliseconds(DOGGEDLY, "run", "--", "true", piped=piped),
+            "timeout": milliseconds("timeout", "10", "true", piped=piped),
+        }
+        took = medians(contenders, rounds=300)
+        table.limit(case, took["ours"] - took["bare"], "ms", at_most=3)
+        table.limit("  timeout(1), for scale", took["timeout"] - took["bare"], "ms")
+
+    speeds = medians(
+        {"ours": throughput(f"{DOGGEDLY} run -- cat"), "bare": throughput("cat")}, rounds=3
+    )
+    table.row(
+        "1 GB in and out, both kept", speeds["ours"], "cat, unwrapped", speeds["bare"], "MB/s"
+    )
+
+
+if __name__ == "__main__":
+    main()

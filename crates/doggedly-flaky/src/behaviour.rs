@@ -53,19 +53,14 @@ impl Behaviour {
     /// The reply that the request's script holds next, without spending it.
     pub(crate) fn scripted(&self, seen: &Seen) -> Option<(&String, &Reply)> {
         let scripts = &self.config.scripts;
-        let (key, replies) = scripts
-            .get_key_value(&seen.target())
-            .or_else(|| scripts.get_key_value(&seen.path))?;
+        let (key, replies) =
+            scripts.get_key_value(&seen.target()).or_else(|| scripts.get_key_value(&seen.path))?;
         let played = self.played.get(key).copied().unwrap_or(0);
         Some((key, replies.get(played).or(replies.last())?))
     }
 
     pub(crate) fn answer(&mut self, seen: &mut Seen) -> Reply {
-        seen.at = self
-            .first_request
-            .get_or_insert_with(Instant::now)
-            .elapsed()
-            .as_secs_f64();
+        seen.at = self.first_request.get_or_insert_with(Instant::now).elapsed().as_secs_f64();
         let now = seen.at - *self.configured_at.get_or_insert(seen.at);
         let mut reply = self.choose(seen, now);
         reply.delay += self.config.latency;
@@ -94,12 +89,7 @@ impl Behaviour {
         if let Some(end) = self.outage_end.take() {
             self.stats.resumed_after = Some(now - end);
         }
-        if self
-            .config
-            .token
-            .as_ref()
-            .is_some_and(|token| !carries(seen, token))
-        {
+        if self.config.token.as_ref().is_some_and(|token| !carries(seen, token)) {
             return Reply::status(401).body(r#"{"error":"invalid token"}"#);
         }
         let (admitted, headers) = match &self.config.limit {
@@ -111,9 +101,7 @@ impl Behaviour {
         } else {
             self.serve(seen)
         };
-        headers
-            .into_iter()
-            .fold(reply, |reply, (name, value)| reply.header(name, value))
+        headers.into_iter().fold(reply, |reply, (name, value)| reply.header(name, value))
     }
 
     fn serve(&mut self, seen: &Seen) -> Reply {
@@ -125,14 +113,8 @@ impl Behaviour {
         if let Some(reply) = self.handler.as_mut().and_then(|handler| handler(seen)) {
             return reply;
         }
-        let job = seen
-            .path
-            .rsplit('/')
-            .next()
-            .and_then(|last| last.parse::<u64>().ok());
-        if job
-            .zip(self.config.bad_jobs)
-            .is_some_and(|(job, (from, to))| (from..to).contains(&job))
+        let job = seen.path.rsplit('/').next().and_then(|last| last.parse::<u64>().ok());
+        if job.zip(self.config.bad_jobs).is_some_and(|(job, (from, to))| (from..to).contains(&job))
         {
             return Reply::status(500);
         }
@@ -145,9 +127,7 @@ impl Behaviour {
 }
 
 fn carries(seen: &Seen, token: &str) -> bool {
-    let bearer = seen
-        .header("authorization")
-        .and_then(|value| value.strip_prefix("Bearer "));
+    let bearer = seen.header("authorization").and_then(|value| value.strip_prefix("Bearer "));
     let mut query = url::form_urlencoded::parse(seen.query.as_bytes());
     bearer == Some(token) || query.any(|(name, value)| name == "token" && value == token)
 }

@@ -79,10 +79,6 @@ fn unavailable() -> Reply {
 impl Outage {
     /// An outage of 503s.
     pub fn new(at: f64, lasts: f64) -> Self {
-        Self {
-            at,
-            lasts,
-            reply: unavailable(),
-        }
+        Self { at, lasts, reply: unavailable() }
     }
 }

@@ -44,10 +44,7 @@ pub(crate) async fn serve(stream: TcpStream, number: u64, shared: Arc<Shared>) {
         hang_up: Notify::new(),
         reset: AtomicBool::new(false),
     });
-    let socket = Socket {
-        stream,
-        connection: connection.clone(),
-    };
+    let socket = Socket { stream, connection: connection.clone() };
     #[cfg(feature = "tls")]
     if let Some(identity) = &connection.shared.tls {
         if let Ok(socket) = identity.acceptor.accept(socket).await {
@@ -83,11 +80,7 @@ impl Connection {
     async fn respond(self: Arc<Self>, request: Request<Incoming>) -> http::Result<Response<Body>> {
         let (head, mut body) = request.into_parts();
         let mut seen = self.describe(&head);
-        let next_fault = self
-            .shared
-            .behaviour()
-            .scripted(&seen)
-            .and_then(|(_, reply)| reply.fault);
+        let next_fault = self.shared.behaviour().scripted(&seen).and_then(|(_, reply)| reply.fault);
         if next_fault != Some(Fault::HangUpEarly) {
             (seen.body, seen.complete) = read(&mut body).await;
         }
@@ -180,9 +173,7 @@ impl Connection {
                 sleep(Duration::from_millis(20)).await;
                 Ok(Bytes::from_static(b"x"))
             })),
-            _ => Full::new(content)
-                .map_err(|never| match never {})
-                .boxed_unsync(),
+            _ => Full::new(content).map_err(|never| match never {}).boxed_unsync(),
         };
         response.body(body)
     }
@@ -208,9 +199,7 @@ fn content(reply: &Reply, seen: &Seen) -> Bytes {
     } else if let Some(body) = &reply.body {
         body.clone()
     } else {
-        serde_json::json!({ "status": reply.status, "path": seen.path })
-            .to_string()
-            .into()
+        serde_json::json!({ "status": reply.status, "path": seen.path }).to_string().into()
     }
 }
 

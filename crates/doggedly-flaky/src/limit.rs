@@ -37,36 +37,22 @@ pub struct Limit {
 impl Limit {
     /// A token bucket that starts full.
     pub fn bucket(rate: f64, burst: u32) -> Self {
-        Self {
-            rate,
-            burst,
-            ..Self::default()
-        }
+        Self { rate, burst, ..Self::default() }
     }
 
     /// So many requests in each window of so many seconds.
     pub fn window(requests: u32, seconds: f64) -> Self {
-        Self {
-            rate: f64::from(requests) / seconds,
-            window: Some(seconds),
-            ..Self::default()
-        }
+        Self { rate: f64::from(requests) / seconds, window: Some(seconds), ..Self::default() }
     }
 
     /// Makes each 429 say when to return.
     pub fn retry_after(self) -> Self {
-        Self {
-            retry_after: true,
-            ..self
-        }
+        Self { retry_after: true, ..self }
     }
 
     /// Announces the limit on every answer.
     pub fn announce(self, how: Announce) -> Self {
-        Self {
-            announce: Some(how),
-            ..self
-        }
+        Self { announce: Some(how), ..self }
     }
 
     fn rate_at(&self, now: f64) -> f64 {
@@ -129,10 +115,7 @@ impl Meter {
                 };
                 headers.push(("x-ratelimit-limit", quota.to_string()));
                 headers.push(("x-ratelimit-remaining", remaining.to_string()));
-                headers.push((
-                    "x-ratelimit-reset",
-                    (origin + until_full).ceil().to_string(),
-                ));
+                headers.push(("x-ratelimit-reset", (origin + until_full).ceil().to_string()));
             }
         }
         (admitted, headers)
@@ -145,9 +128,7 @@ mod tests {
 
     fn admitted_in_ten_seconds(limit: &Limit) -> usize {
         let mut meter = Meter::default();
-        (0..10_000)
-            .filter(|&ms| meter.admit(limit, f64::from(ms) / 1e3).0)
-            .count()
+        (0..10_000).filter(|&ms| meter.admit(limit, f64::from(ms) / 1e3).0).count()
     }
 
     #[test]
@@ -157,10 +138,7 @@ mod tests {
 
     #[test]
     fn windows_follow_a_changing_rate() {
-        let limit = Limit {
-            changes: vec![(4.0, 10.0)],
-            ..Limit::window(100, 2.0)
-        };
+        let limit = Limit { changes: vec![(4.0, 10.0)], ..Limit::window(100, 2.0) };
         assert_eq!(admitted_in_ten_seconds(&limit), 2 * 100 + 3 * 20);
     }
 }

@@ -43,9 +43,7 @@ fn as_text<S: Serializer>(body: &Bytes, to: S) -> Result<S::Ok, S::Error> {
 impl Seen {
     /// A header's value.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers
-            .get(&name.to_ascii_lowercase())
-            .map(String::as_str)
+        self.headers.get(&name.to_ascii_lowercase()).map(String::as_str)
     }
 
     /// The body as text.

@@ -101,10 +101,7 @@ impl Reply {
 
     /// A 200 whose JSON body describes the request.
     pub fn echo() -> Self {
-        Self {
-            echo: true,
-            ..Self::default()
-        }
+        Self { echo: true, ..Self::default() }
     }
 
     /// A redirect.
@@ -129,40 +126,27 @@ impl Reply {
 
     /// Breaks this answer.
     pub fn fault(self, fault: Fault) -> Self {
-        Self {
-            fault: Some(fault),
-            ..self
-        }
+        Self { fault: Some(fault), ..self }
     }
 
     /// Cuts the body after this many bytes.
     pub fn cut_after(self, bytes: usize) -> Self {
-        Self {
-            after: Some(bytes),
-            ..self.fault(Fault::Cut)
-        }
+        Self { after: Some(bytes), ..self.fault(Fault::Cut) }
     }
 
     /// Stalls the body after this many bytes.
     pub fn stall_after(self, bytes: usize) -> Self {
-        Self {
-            after: Some(bytes),
-            ..self.fault(Fault::Stall)
-        }
+        Self { after: Some(bytes), ..self.fault(Fault::Stall) }
     }
 
     /// Sets the body.
     pub fn body(self, body: impl Into<Bytes>) -> Self {
-        Self {
-            body: Some(body.into()),
-            ..self
-        }
+        Self { body: Some(body.into()), ..self }
     }
 
     /// Sets a header.
     pub fn header(mut self, name: &str, value: impl ToString) -> Self {
-        self.headers
-            .insert(name.to_ascii_lowercase(), value.to_string());
+        self.headers.insert(name.to_ascii_lowercase(), value.to_string());
         self
     }
 
@@ -173,10 +157,7 @@ impl Reply {
 
     /// Waits before answering.
     pub fn delay(self, delay: Duration) -> Self {
-        Self {
-            delay: delay.as_secs_f64(),
-            ..self
-        }
+        Self { delay: delay.as_secs_f64(), ..self }
     }
 
     /// Compresses the body.

@@ -70,11 +70,7 @@ pub struct Request {
 
 impl Default for Request {
     fn default() -> Self {
-        Self {
-            method: "GET".into(),
-            headers: BTreeMap::new(),
-            body: None,
-        }
+        Self { method: "GET".into(), headers: BTreeMap::new(), body: None }
     }
 }
 
@@ -145,21 +141,12 @@ impl Scenario {
     pub(crate) fn script(&self, shared: &Shared) -> String {
         let (path, origins) = (format!("/{}", self.name), &shared.origins);
         let mut replies = self.replies.clone();
-        for value in replies
-            .iter_mut()
-            .flat_map(|reply| reply.headers.values_mut())
-        {
+        for value in replies.iter_mut().flat_map(|reply| reply.headers.values_mut()) {
             *value = value.replace("{next}", &format!("{path}/next"));
         }
-        let origin = if replies.is_empty() {
-            &origins.closed
-        } else {
-            &origins.url
-        };
+        let origin = if replies.is_empty() { &origins.closed } else { &origins.url };
         let mut behaviour = shared.behaviour();
-        behaviour
-            .log
-            .retain(|seen| seen.path.trim_end_matches("/next") != path);
+        behaviour.log.retain(|seen| seen.path.trim_end_matches("/next") != path);
         behaviour.script(format!("{path}/next"), self.next.clone());
         behaviour.script(path.clone(), replies);
         format!("{origin}{path}")
@@ -169,10 +156,7 @@ impl Scenario {
         let first = shared.behaviour().requests(&format!("/{}", self.name));
         let next = shared.behaviour().requests(&format!("/{}/next", self.name));
         let expect = &self.expect;
-        let mut found = Problems {
-            scenario: &self.name,
-            list: Vec::new(),
-        };
+        let mut found = Problems { scenario: &self.name, list: Vec::new() };
 
         found.unless_equal("requests", first.len(), expect.requests);
         let methods: Vec<_> = next.iter().map(|seen| seen.method.clone()).collect();
@@ -217,20 +201,12 @@ impl Scenario {
     fn compare_request(&self, seen: &Seen, first: &Seen, found: &mut Problems) {
         found.unless_equal("method", &seen.method, &self.request.method);
         if seen.fault != Some(crate::Fault::HangUpEarly) {
-            found.unless_equal(
-                "body",
-                &*seen.text(),
-                self.request.body.as_deref().unwrap_or(""),
-            );
+            found.unless_equal("body", &*seen.text(), self.request.body.as_deref().unwrap_or(""));
         }
         for (name, value) in &self.request.headers {
             found.unless_equal(name, seen.header(name), Some(value));
         }
-        if let Some(name) = self
-            .policy
-            .get("idempotency_header")
-            .and_then(toml::Value::as_str)
-        {
+        if let Some(name) = self.policy.get("idempotency_header").and_then(toml::Value::as_str) {
             match seen.header(name) {
                 None | Some("") => found.add(format!("a try carried no {name}")),
                 key => found.unless_equal(name, key, first.header(name)),

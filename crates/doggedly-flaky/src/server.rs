@@ -40,9 +40,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn behaviour(&self) -> MutexGuard<'_, Behaviour> {
-        self.behaviour
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.behaviour.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -70,28 +68,20 @@ impl Server {
     #[cfg(feature = "tls")]
     pub fn tls(config: Config) -> Self {
         let identity = crate::tls::Identity::new().expect("a throwaway certificate");
-        let shared = Shared {
-            tls: Some(identity),
-            ..Shared::default()
-        };
+        let shared = Shared { tls: Some(identity), ..Shared::default() };
         Self::launch("https", shared, config).expect("a free port on loopback")
     }
 
     /// The certificate of the authority behind a [`Server::tls`]; empty for any other.
     #[cfg(feature = "tls")]
     pub fn ca_pem(&self) -> &str {
-        self.shared
-            .tls
-            .as_ref()
-            .map_or("", |identity| &identity.ca_pem)
+        self.shared.tls.as_ref().map_or("", |identity| &identity.ca_pem)
     }
 
     fn launch(scheme: &str, mut shared: Shared, config: Config) -> std::io::Result<Self> {
         let bind = || {
             let socket = TcpSocket::new_v4()?;
-            socket
-                .bind((Ipv4Addr::LOCALHOST, 0).into())
-                .map(|()| socket)
+            socket.bind((Ipv4Addr::LOCALHOST, 0).into()).map(|()| socket)
         };
         let (main, other, closed) = (bind()?, bind()?, bind()?);
         let address = main.local_addr()?;
@@ -103,25 +93,16 @@ impl Server {
         shared.behaviour().configure(config);
         let shared = Arc::new(shared);
 
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         for socket in [main, other] {
             let _inside = runtime.enter();
             runtime.spawn(accept(socket.listen(4096)?, shared.clone()));
         }
         let (stop, stopped) = oneshot::channel();
-        let thread = std::thread::Builder::new()
-            .name("flaky".into())
-            .spawn(move || {
-                let _ = runtime.block_on(stopped);
-            })?;
-        Ok(Self {
-            shared,
-            address,
-            running: Some((stop, thread)),
-            _closed: closed,
-        })
+        let thread = std::thread::Builder::new().name("flaky".into()).spawn(move || {
+            let _ = runtime.block_on(stopped);
+        })?;
+        Ok(Self { shared, address, running: Some((stop, thread)), _closed: closed })
     }
 
     /// The address it listens on.

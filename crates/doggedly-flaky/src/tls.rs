@@ -20,9 +20,7 @@ impl Identity {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        authority
-            .distinguished_name
-            .push(DnType::CommonName, "doggedly-flaky authority");
+        authority.distinguished_name.push(DnType::CommonName, "doggedly-flaky authority");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
 
         let mut leaf = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
@@ -39,9 +37,6 @@ impl Identity {
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Self {
-            ca_pem: authority.pem(),
-            acceptor: Arc::new(config).into(),
-        })
+        Ok(Self { ca_pem: authority.pem(), acceptor: Arc::new(config).into() })
     }
 }

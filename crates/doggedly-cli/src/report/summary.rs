@@ -10,7 +10,6 @@ use super::endpoints::Endpoints;
 use super::tally::{Tally, entry};
 use super::timeline::Timeline;
 
-
 /// Values shown for one filter.
 const MAX_FILTER_VALUES: usize = 20;
 

@@ -26,8 +26,7 @@ impl Default for Timeline {
 impl Timeline {
     pub fn add(&mut self, record: &Record) {
         let millis = record.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
-        let slot =
-            self.slots.entry(millis.div_euclid(self.slot_ms)).or_default();
+        let slot = self.slots.entry(millis.div_euclid(self.slot_ms)).or_default();
         slot[0] += 1;
         slot[if record.final_state == FinalState::Done { 1 } else { 2 }] += 1;
         while self.span().end - self.span().start > MAX_SLOTS {

@@ -96,8 +96,7 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
         }
         // Up to the 99th percentile, since one timeout would flatten the rest.
         let point = |percent: u8| (percent.into(), total.latency.percentile(percent.into()) as f64);
-        let series =
-            [Series { name: "one try".into(), points: (0..100).map(point).collect() }];
+        let series = [Series { name: "one try".into(), points: (0..100).map(point).collect() }];
         page.chart(&Chart {
             title: "Latency",
             x_label: "percentile",
@@ -115,7 +114,9 @@ fn title(chain: Chain) -> &'static str {
 fn period(summary: &Summary) -> String {
     match summary.period {
         Some((first, last)) => {
-            let [first, last] = [first, last].map(|time| jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).strftime("%F %T"));
+            let [first, last] = [first, last].map(|time| {
+                jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).strftime("%F %T")
+            });
             format!("From {first} to {last} UTC")
         }
         None => "The log holds no tries.".to_owned(),
@@ -165,9 +166,7 @@ fn tables(chain: &Totals) -> Vec<Table> {
                 .map(|n| percent(tally.per_finished_job(n))),
         );
         row.push(per_job(tally));
-        row.extend(
-            [50.0, 90.0, 99.0].map(|p| HumanCount(tally.latency.percentile(p)).to_string()),
-        );
+        row.extend([50.0, 90.0, 99.0].map(|p| HumanCount(tally.latency.percentile(p)).to_string()));
         row.push(ranked(&tally.kinds).first().map_or("-", |(kind, _)| kind).to_owned());
         endpoints.row(row);
     }

@@ -27,7 +27,8 @@ impl Input {
         let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         let kind = file.metadata()?.file_type();
         Ok(if kind.is_fifo() || kind.is_socket() {
-            let recording = Recording { source: file, kept: Spool::new(limit), ended: false, lost: None };
+            let recording =
+                Recording { source: file, kept: Spool::new(limit), ended: false, lost: None };
             Self::Stream { recording: Some(recording), pump: None }
         } else if kind.is_file() || kind.is_block_device() {
             Self::File { start: file.stream_position()?, file }
@@ -79,7 +80,12 @@ impl Recording {
     ///
     /// At first, input is only lent: it leaves our stdin once the command has read it. Otherwise
     /// `list | while read x; do doggedly run -- work "$x"; done` would swallow the list.
-    fn play(&mut self, mut reader: PipeReader, mut pipe: PipeWriter, until: &Until) -> io::Result<()> {
+    fn play(
+        &mut self,
+        mut reader: PipeReader,
+        mut pipe: PipeWriter,
+        until: &Until,
+    ) -> io::Result<()> {
         // At one page, the pipe is writable only when the command has emptied it.
         let mut lending = os::resize_pipe(&pipe, 1);
         let mut buffer = vec![0; CHUNK];
@@ -129,7 +135,9 @@ impl Recording {
 
 fn unless_busy(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
-        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
         result => result.map(Some),
     }
 }

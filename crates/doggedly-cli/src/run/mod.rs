@@ -19,7 +19,9 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use bytesize::ByteSize;
 use doggedly::{clock, idempotency};
-use doggedly_core::{Call, Failure, FinalState, Kind, Next, Reason, Record, Step, Upstream, Work, parse_duration};
+use doggedly_core::{
+    Call, Failure, FinalState, Kind, Next, Reason, Record, Step, Upstream, Work, parse_duration,
+};
 use doggedly_http::client::Log;
 use nix::sys::signal::Signal;
 use regex::bytes::Regex;
@@ -84,7 +86,9 @@ pub struct Args {
 
 fn exit_status(text: &str) -> Result<u8, &'static str> {
     match text.trim().parse() {
-        Ok(CANNOT_RUN | NOT_FOUND) => Err("126 and 127 mean that a command cannot be run, and are never retried"),
+        Ok(CANNOT_RUN | NOT_FOUND) => {
+            Err("126 and 127 mean that a command cannot be run, and are never retried")
+        }
         Ok(status @ 1..) => Ok(status),
         _ => Err("give failing exit statuses, 1 to 255, as in 1,75"),
     }
@@ -121,7 +125,8 @@ fn retry(args: &Args) -> anyhow::Result<u8> {
         });
         run.tell(&tried, verdict)?;
         let Some((_, Next::Retry { wait })) = verdict else {
-            let signal = run.supervisor.stopped_by.filter(|by| tried.ending == Ending::Killed(by.signal));
+            let signal =
+                run.supervisor.stopped_by.filter(|by| tried.ending == Ending::Killed(by.signal));
             return Ok(signal.map_or(status, signals::Received::status));
         };
         let due = clock::now() + wait;
@@ -164,7 +169,10 @@ impl Run<'_> {
         self.input.attach(&mut command).context("cannot read stdin")?;
         let pumps = self.output.attach(&mut command)?;
         let started = Instant::now();
-        let mut processes = self.supervisor.start(command).map_err(|cause| Unstartable { name: self.name.clone(), cause })?;
+        let mut processes = self
+            .supervisor
+            .start(command)
+            .map_err(|cause| Unstartable { name: self.name.clone(), cause })?;
         let mut ending = self.supervisor.wait(&mut processes, limit);
         let elapsed = started.elapsed();
 
@@ -206,7 +214,9 @@ impl Run<'_> {
 
     /// Puts a try on record. It has a verdict if it failed.
     fn tell(&self, tried: &Tried, verdict: Option<(Kind, Next)>) -> io::Result<()> {
-        if let Some(message) = self.message(tried, verdict.map(|(_, next)| next)).filter(|_| !self.args.quiet) {
+        if let Some(message) =
+            self.message(tried, verdict.map(|(_, next)| next)).filter(|_| !self.args.quiet)
+        {
             say(&message);
         }
         let Some((log, id)) = &self.log else {
@@ -245,8 +255,12 @@ impl Run<'_> {
             (Next::Stop(Reason::Cancelled), _) => return None,
             _ if tried.unread => return None,
             (Next::Retry { wait }, _) => format!("trying again in {}", words::duration(wait)),
-            (Next::Stop(Reason::Unsafe), Some(obstacle)) => format!("no retry (unsafe): {obstacle}"),
-            (Next::Stop(reason @ (Reason::Permanent | Reason::Unsafe)), _) => format!("no retry ({reason})"),
+            (Next::Stop(Reason::Unsafe), Some(obstacle)) => {
+                format!("no retry (unsafe): {obstacle}")
+            }
+            (Next::Stop(reason @ (Reason::Permanent | Reason::Unsafe)), _) => {
+                format!("no retry ({reason})")
+            }
             (Next::Stop(reason), _) => format!("giving up ({reason})"),
         };
         Some(format!("{} {happened} on try {number}; {follows}", self.name))
@@ -273,10 +287,17 @@ impl std::fmt::Display for Unstartable {
         let word = self.name.split([' ', '=']).next().unwrap_or_default();
         match self.status() {
             NOT_FOUND if word != self.name => {
-                write!(f, "{word}...: command not found; for shell syntax use: doggedly run -- sh -c '...'")
+                write!(
+                    f,
+                    "{word}...: command not found; for shell syntax use: doggedly run -- sh -c '...'"
+                )
             }
             NOT_FOUND => write!(f, "{word}: command not found; check its spelling and PATH"),
-            _ => write!(f, "cannot run {}: {}; check that it is an executable file", self.name, self.cause),
+            _ => write!(
+                f,
+                "cannot run {}: {}; check that it is an executable file",
+                self.name, self.cause
+            ),
         }
     }
 }

@@ -36,7 +36,8 @@ mod system {
 
     pub fn children(parent: Pid) -> Vec<Pid> {
         let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-        let lists: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+        let lists: String =
+            threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
         lists.split_whitespace().flat_map(str::parse).map(Pid::from_raw).collect()
     }
 

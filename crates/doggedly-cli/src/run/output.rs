@@ -100,7 +100,9 @@ impl Relay {
         let mut late = 0;
         while let Some(source) = &mut self.source {
             let running = until.readable(&source)?;
-            if !running && (late > MOST_IN_A_PIPE || pump::readiness(&source, PollFlags::POLLIN).is_empty()) {
+            if !running
+                && (late > MOST_IN_A_PIPE || pump::readiness(&source, PollFlags::POLLIN).is_empty())
+            {
                 break;
             }
             match source.read(&mut buffer)? {

@@ -96,7 +96,8 @@ impl Supervisor {
             passed_on.extend(self.attend(processes, left));
         };
         let late = self.signals.leave_try();
-        let fatal = passed_on.into_iter().find(|received| ending == Ending::Killed(received.signal));
+        let fatal =
+            passed_on.into_iter().find(|received| ending == Ending::Killed(received.signal));
         self.stopped_by = fatal.or(self.stopped_by).or(late);
         ending
     }
@@ -111,7 +112,9 @@ impl Supervisor {
     fn terminate(&mut self, processes: &mut Processes) {
         processes.reap();
         // A stopped process acts on nothing until it is continued.
-        if !(self.send(processes, Some(Signal::SIGTERM)) | self.send(processes, Some(Signal::SIGCONT))) {
+        if !(self.send(processes, Some(Signal::SIGTERM))
+            | self.send(processes, Some(Signal::SIGCONT)))
+        {
             return;
         }
         let started = Instant::now();
@@ -126,17 +129,20 @@ impl Supervisor {
 
     /// Waits for one signal and deals with it. Returns it if it was meant for the command.
     fn attend(&mut self, processes: &mut Processes, within: Duration) -> Option<Received> {
-        let received = self.signals.next(within).filter(|received| received.signal != Signal::SIGCHLD);
+        let received =
+            self.signals.next(within).filter(|received| received.signal != Signal::SIGCHLD);
         if let Some(received) = received {
             // The terminal has told the whole group already, and twice often means "stop by force".
             // Its hangup alone may go to one process only.
-            let told = self.shares_group && received.from_terminal && received.signal != Signal::SIGHUP;
+            let told =
+                self.shares_group && received.from_terminal && received.signal != Signal::SIGHUP;
             if !received.is_stop() {
                 let _ = processes.ending.is_none().then(|| kill(processes.leader, received.signal));
             } else if !told {
                 self.send(processes, Some(received.signal));
             }
-            self.stopped_by = Some(received).filter(|received| received.is_stop()).or(self.stopped_by);
+            self.stopped_by =
+                Some(received).filter(|received| received.is_stop()).or(self.stopped_by);
         }
         processes.reap();
         received
@@ -158,7 +164,8 @@ impl Supervisor {
             next += 1;
         }
         // A daemon that left the group is spared, as it would be by a signal to the group.
-        members.retain(|&member| member == processes.leader || getpgid(Some(member)) == Ok(getpgrp()));
+        members
+            .retain(|&member| member == processes.leader || getpgid(Some(member)) == Ok(getpgrp()));
         members.into_iter().filter(|&member| kill(member, signal).is_ok()).count() > 0
     }
 }

@@ -42,7 +42,8 @@ pub struct Signals {
 
 impl Signals {
     pub fn watch() -> io::Result<Self> {
-        let wanted = PASSED_ON.into_iter().filter(|signal| !os::is_ignored(*signal)).chain([SIGCHLD]);
+        let wanted =
+            PASSED_ON.into_iter().filter(|signal| !os::is_ignored(*signal)).chain([SIGCHLD]);
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(wanted.map(|signal| signal as i32))?;
         let (sender, received) = channel();
         let in_try = Arc::new(Mutex::new(false));

@@ -29,7 +29,8 @@ impl Spool {
         if length > self.limit.as_u64() {
             return Err(format!("is larger than --max-buffer ({})", self.limit));
         }
-        let written = self.file.seek(SeekFrom::Start(self.length)).and_then(|_| self.file.write_all(bytes));
+        let written =
+            self.file.seek(SeekFrom::Start(self.length)).and_then(|_| self.file.write_all(bytes));
         written.map_err(|error| format!("cannot be kept in TMPDIR ({error})"))?;
         self.length = length;
         Ok(())

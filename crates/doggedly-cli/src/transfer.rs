@@ -1,1 +1,191 @@
-//! What `get` and `put` share.
+//! What `get` and `put` share: their flags, their progress and their last words.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use doggedly_core::{Kind, Reason};
+use doggedly_http::client::Variables;
+use doggedly_http::transfer::{Event, Finished, Transfer, TransferError};
+use indicatif::DecimalBytes;
+
+use crate::common::progress::{Progress, say};
+use crate::common::{HeaderArgs, LogArgs, PolicyArgs, Signals, TlsArgs, exit, runtime, words};
+
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Debug, clap::Args)]
+pub struct TransferArgs {
+    #[command(flatten)]
+    headers: HeaderArgs,
+    #[command(flatten)]
+    tls: TlsArgs,
+    #[command(flatten)]
+    log: LogArgs,
+    /// Show only errors
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    policy: PolicyArgs,
+}
+
+impl TransferArgs {
+    /// Does the work until it ends or a signal comes, and gives the exit status. `name` is the file's.
+    pub fn run(
+        &self,
+        url: &str,
+        name: &str,
+        work: impl AsyncFnOnce(&Transfer) -> Result<Finished, TransferError>,
+    ) -> anyhow::Result<u8> {
+        let mut variables = Variables::default();
+        // The message leaves the URL out, since it may hold a secret.
+        let url = variables.expand(url).context("the URL")?.trim().parse::<url::Url>().ok();
+        let Some(url) = url.filter(|url| matches!(url.scheme(), "http" | "https")) else {
+            bail!("the URL is not valid; write it as https://host/path");
+        };
+        let headers = self.headers.expand(&mut variables)?;
+        let meter = Meter::new(self.quiet);
+        let transfer = Transfer {
+            url,
+            headers,
+            secrets: variables.secrets().map(str::to_owned).collect(),
+            policy: self.policy.policy()?,
+            tls: self.tls.tls()?,
+            log: self.log.open()?,
+            observer: &|event| meter.observe(event),
+        };
+        let started = Instant::now();
+        let runtime = runtime()?;
+        let outcome = runtime.block_on(async {
+            let mut signals = Signals::listen()?;
+            anyhow::Ok(tokio::select! {
+                outcome = work(&transfer) => Ok(outcome),
+                status = signals.next() => Err(status),
+            })
+        })?;
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        let logged = transfer.log.map_or(Ok(()), |log| log.flush());
+        drop(meter);
+
+        let (status, message) = match outcome {
+            Ok(Ok(finished)) => (exit::DONE, closing(&finished, started.elapsed())),
+            Ok(Err(TransferError::Refused(message))) => bail!(message),
+            Ok(Err(TransferError::Disk(message))) => {
+                (exit::HALTED, format!("{message}; fix that, then run the same command again"))
+            }
+            Ok(Err(TransferError::GaveUp { cause, kind, reason, tries, kept })) => {
+                let tries = words::count(tries.into(), "attempt");
+                (
+                    exit::FAILED,
+                    format!(
+                        "{cause}\n  gave up after {tries} ({kind}, {reason}){}",
+                        advice(kind, reason, kept)
+                    ),
+                )
+            }
+            Err(status) => (status, "stopped; run the same command again to go on".to_owned()),
+        };
+        if status != exit::DONE || !self.quiet {
+            say(&format!("{name}: {message}"));
+        }
+        if let Err(error) = logged {
+            say(&error.to_string());
+            return Ok(status.max(exit::FAILED));
+        }
+        Ok(status)
+    }
+}
+
+fn closing(finished: &Finished, elapsed: Duration) -> String {
+    let done = format!("{} in {}", DecimalBytes(finished.length), words::duration(elapsed));
+    match finished.tries {
+        0 => "already there, with the right SHA-256".to_owned(),
+        1 => done,
+        tries => format!("{done} and {tries} tries"),
+    }
+}
+
+fn advice(kind: Kind, reason: Reason, kept: u64) -> String {
+    let fix = match (kind, reason) {
+        (Kind::Auth, _) => "; check the credentials",
+        (Kind::ProxyAuth, _) => "; check the proxy's login",
+        (Kind::Tls, _) => "; if you trust the server, give its certificate with --cacert",
+        (Kind::BadRequest, _) if kept == 0 => "; check the URL and the headers",
+        (_, Reason::Attempts) => "; --attempts allows more",
+        (_, Reason::Deadline) => "; --deadline allows longer",
+        (_, Reason::RetryAfterTooLong) => "; come back later, or raise --max-retry-after",
+        (_, Reason::Unsafe) => {
+            "; the server may have the file: look, or allow a repeat with --idempotent"
+        }
+        _ => "",
+    };
+    match kept {
+        0 => fix.to_owned(),
+        _ => {
+            format!("{fix}\n  {} are kept: the same command goes on from there", DecimalBytes(kept))
+        }
+    }
+}
+
+/// Turns a transfer's events into a bar and notes.
+struct Meter {
+    progress: Progress,
+    quiet: bool,
+    /// When and where the present stretch began, for its speed.
+    stretch: Cell<Option<(Instant, u64)>>,
+    drawn: Cell<Instant>,
+    /// Whether anything has moved or failed in this run.
+    under_way: Cell<bool>,
+}
+
+impl Meter {
+    fn new(quiet: bool) -> Self {
+        Self {
+            progress: Progress::new(quiet),
+            quiet,
+            stretch: Cell::new(None),
+            drawn: Cell::new(Instant::now()),
+            under_way: Cell::new(false),
+        }
+    }
+
+    fn observe(&self, event: Event) {
+        let note = match event {
+            _ if self.quiet => return,
+            Event::Moved { position, length } => return self.draw(position, length),
+            Event::Resumed { offset } if offset == 0 || self.under_way.replace(true) => return,
+            Event::Resumed { offset } => format!("going on from {}", DecimalBytes(offset)),
+            Event::Restarted { why } => format!("starting from zero: {why}"),
+            Event::Retrying { cause, kind, wait } => {
+                self.under_way.set(true);
+                format!("{cause} ({kind}); trying again in {}", words::duration(wait))
+            }
+        };
+        self.stretch.set(None);
+        self.progress.note(&note);
+    }
+
+    fn draw(&self, position: u64, length: Option<u64>) {
+        let now = Instant::now();
+        let (since, from) = self.stretch.get().unwrap_or((now, position));
+        self.stretch.set(Some((since, from)));
+        if now - self.drawn.get() < REDRAW_EVERY {
+            return;
+        }
+        self.drawn.set(now);
+        let mut text = DecimalBytes(position).to_string();
+        if let Some(length) = length {
+            text += &format!(" of {}", DecimalBytes(length));
+        }
+        if position > from && now > since {
+            let speed = (position - from) as f64 / (now - since).as_secs_f64();
+            text += &format!(", {}/s", DecimalBytes(speed as u64));
+            let left = length.and_then(|length| {
+                Duration::try_from_secs_f64(length.saturating_sub(position) as f64 / speed).ok()
+            });
+            text.extend(left.map(|left| format!(", {} left", words::duration(left))));
+        }
+        self.progress.show(position, length.unwrap_or(u64::MAX), text);
+    }
+}

@@ -1,0 +1,48 @@
+//! `doggedly demo`: the real commands, against servers that misbehave on purpose.
+
+mod batch;
+mod chart;
+
+use std::io::{self, Write};
+
+const EXAMPLES: &str = "\
+Examples:
+  doggedly demo
+  doggedly demo proxies";
+
+/// Watch a real batch get through a bad day, all on this machine
+///
+/// It takes a few seconds, needs no network and leaves no files behind.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// What to show
+    #[arg(value_enum, default_value_t = Topic::Batch)]
+    topic: Topic,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Topic {
+    /// Failures, a rate limit and an outage
+    Batch,
+    /// Buying proxies from a provider, and sending through them
+    Proxies,
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    // A proxy named in the environment could not reach the demo's servers.
+    // SAFETY: the program has not started a second thread yet.
+    #[expect(unsafe_code)]
+    unsafe {
+        std::env::set_var("NO_PROXY", "127.0.0.1");
+    }
+    match args.topic {
+        Topic::Batch => batch::demo(),
+        Topic::Proxies => crate::proxies::demo(),
+    }
+}
+
+/// Prints a line of the show, which goes on if nobody is watching.
+fn show(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}

@@ -1,0 +1,161 @@
+//! Transfers with nginx and the reference tus server, through a link that keeps breaking.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::{Child, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
+
+use crate::support::{Folder, Ran, noise, wait_until};
+
+const CUT_AFTER: u64 = 100_000;
+const SIZE: usize = 6_000_000;
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+trait Stream: Read + io::Write + Send + Sized + 'static {
+    fn split(self) -> (Self, Self);
+    fn end(&self);
+}
+
+impl Stream for TcpStream {
+    fn split(self) -> (Self, Self) {
+        (self.try_clone().unwrap(), self)
+    }
+
+    fn end(&self) {
+        let _ = self.shutdown(Shutdown::Both);
+    }
+}
+
+impl Stream for std::os::unix::net::UnixStream {
+    fn split(self) -> (Self, Self) {
+        (self.try_clone().unwrap(), self)
+    }
+
+    fn end(&self) {
+        let _ = self.shutdown(Shutdown::Both);
+    }
+}
+
+/// Passes bytes to a server and back, and cuts each connection once either way has carried its share.
+struct Link {
+    url: String,
+    cuts: Arc<AtomicUsize>,
+}
+
+impl Link {
+    fn to<S: Stream>(connect: impl Fn() -> S + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let link = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            cuts: Arc::default(),
+        };
+        let cuts = link.cuts.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (client, server) = (client.split(), connect().split());
+                carry(client.0, server.0, cuts.clone());
+                carry(server.1, client.1, cuts.clone());
+            }
+        });
+        link
+    }
+
+    /// Kills the command five times, each after a few more cuts, and then lets it finish.
+    fn survive(&self, folder: &Folder, script: &str) -> Ran {
+        for kill in 1..=5 {
+            let mut command = folder.command(&format!("exec {script} --wait 20ms"));
+            let _killed = Running(command.stderr(Stdio::null()).spawn().unwrap());
+            wait_until(|| self.cuts.load(SeqCst) >= kill * 5);
+        }
+        folder.sh(&format!("{script} --wait 5ms --attempts 10")).ends(0, "going on from")
+    }
+}
+
+fn carry(from: impl Stream, mut to: impl Stream, cuts: Arc<AtomicUsize>) {
+    thread::spawn(move || {
+        if io::copy(&mut from.take(CUT_AFTER), &mut to).is_ok_and(|carried| carried == CUT_AFTER) {
+            cuts.fetch_add(1, SeqCst);
+        }
+        to.end();
+    });
+}
+
+fn nginx(folder: &Folder) -> (Running, Link) {
+    let socket = folder.path("nginx.sock");
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path tmp;"))
+        .concat();
+    let server = format!("server {{ listen unix:{}; root .; }}", socket.display());
+    let main = "daemon off; master_process off; pid nginx.pid; error_log stderr crit; events {}";
+    folder.write("nginx.conf", format!("{main} http {{ access_log off; {temporary} {server} }}"));
+    let mut nginx = Running(
+        folder
+            .command("PATH=$PATH:/usr/sbin exec nginx -p \"$PWD\" -e stderr -c nginx.conf")
+            .spawn()
+            .unwrap(),
+    );
+    let connect = move || std::os::unix::net::UnixStream::connect(&socket);
+    wait_until(|| {
+        assert!(nginx.0.try_wait().unwrap().is_none(), "nginx did not start; is it installed?");
+        connect().is_ok()
+    });
+    (nginx, Link::to(move || connect().unwrap()))
+}
+
+#[test]
+fn a_download_from_nginx_survives_cuts_and_kills() {
+    let folder = Folder::new();
+    folder.write("source", noise(1, SIZE));
+    let (_nginx, link) = nginx(&folder);
+    let hash = &folder.sh("sha256sum source").stdout[..64];
+    link.survive(&folder, &format!("doggedly get {}/source -o copy --sha256 {hash}", link.url));
+    assert!(folder.bytes("copy") == noise(1, SIZE));
+    assert!((50..100).contains(&link.cuts.load(SeqCst)), "{:?} cuts", link.cuts);
+}
+
+#[test]
+fn a_file_that_changes_on_nginx_midway_is_not_mixed() {
+    let folder = Folder::new();
+    folder.write("source", noise(1, 500_000));
+    folder.write("next", noise(2, 500_000));
+    let (_nginx, link) = nginx(&folder);
+    let get = format!("doggedly get {}/source -o copy", link.url);
+    folder
+        .sh(&format!("touch -t 202001010000 source; {get} --wait 1h --deadline 1m"))
+        .ends(1, "are kept");
+    folder.sh(&format!("mv next source; {get} $FAST")).ends(0, "no longer the same");
+    assert!(folder.bytes("copy") == noise(2, 500_000));
+}
+
+#[test]
+fn an_upload_to_the_reference_server_survives_cuts_and_kills() {
+    assert!(
+        std::env::var_os("DOGGEDLY_TEST_TOOLS").is_some(),
+        "this needs @tus/server: run it through scripts/test"
+    );
+    let folder = Folder::new();
+    folder.write("source", noise(1, SIZE));
+    folder.write("tus-server.cjs", include_str!("tus-server.cjs"));
+    let mut command = folder.command("exec node tus-server.cjs stored");
+    let mut tus = Running(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+    let line = BufReader::new(tus.0.stdout.take().unwrap()).lines().next();
+    let port: u16 = line.expect("the tus server did not start").unwrap().parse().unwrap();
+    let link = Link::to(move || TcpStream::connect(("127.0.0.1", port)).unwrap());
+
+    let ran = link.survive(&folder, &format!("doggedly put source {}/files", link.url));
+    let id = ran.stdout.trim().rsplit('/').next().unwrap();
+    assert!(folder.bytes(&format!("stored/{id}")) == noise(1, SIZE));
+    assert!(link.cuts.load(SeqCst) >= 50);
+    // The upload and its description: no run began a second one.
+    assert_eq!(folder.list("stored").len(), 2);
+}

@@ -57,7 +57,9 @@ def _decorate(retrier: Retrier, options: dict[str, Any], function: Any) -> Any:
     core = _core(function)
     name = getattr(core, "__qualname__", type(core).__qualname__)
     retrier = retrier.named(f"{getattr(core, '__module__', None)}.{name}")
-    if is_async(function):
+    if options.get("hedge") is not None:
+        wrapper = _wrap_hedged(retrier, function)
+    elif is_async(function):
         wrapper = _wrap_async(retrier, function)
     else:
         refuse_async_callbacks(options)
@@ -117,6 +119,19 @@ def _wrap(retrier: Retrier, function: Any) -> Any:
 
     def retried(*args: Any, **kwargs: Any) -> Any:
         return run(function, args, kwargs)
+
+    return retried
+
+
+def _wrap_hedged(retrier: Retrier, function: Any) -> Any:
+    from ._hedge import race
+
+    if not is_async(function):
+        raise TypeError("hedge: only an async function can be hedged, since the loser is cancelled")
+
+    async def retried(*args: Any, **kwargs: Any) -> Any:
+        call = retrier.start()
+        return await drive(call, race, (call, partial(function, *args, **kwargs)), {})
 
     return retried
 

@@ -1,4 +1,4 @@
-"""The exceptions of doggedly's own. Wherever the caller's work raised one, that is raised instead."""
+"""The exceptions of doggedly's own."""
 
 from __future__ import annotations
 

@@ -75,6 +75,7 @@ class Options(Settings, total=False):
 class RetryOptions(Options, total=False):
     """What `retry` takes."""
 
+    hedge: Duration | None
     until: Callable[[Any], object] | None
     fallback: Callable[[Exception], object] | None
 
@@ -84,6 +85,7 @@ class UpstreamOptions(TypedDict, total=False):
 
     rate: str | float | None
     concurrency: int | None
+    shared: str | None
     breaker: bool
     failure_rate: str | float | None
     min_tries: int | None

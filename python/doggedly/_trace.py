@@ -108,8 +108,7 @@ def responses(chain: list[BaseException]) -> Iterator[Any]:
     """The HTTP responses that these errors were raised for."""
     for link in chain:
         if package(type(link).__module__) in ("requests", "httpx", "openai"):
-            if (response := getattr(link, "response", None)) is not None:
-                yield response
+            yield getattr(link, "response", None)
         for place, frame in _frames(link):
             if place == ("aiohttp", "raise_for_status"):
                 yield frame.f_locals.get("self")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._native import Attempt, Call
 
 
-def _on_trio() -> bool:
+def on_trio() -> bool:
     # trio depends on sniffio, which tells the two apart even when one is the other's guest.
     running = getattr(sys.modules.get("sniffio"), "thread_local", None)
     return getattr(running, "name", None) == "trio"
@@ -36,7 +36,7 @@ class time_limit:
 
     def __enter__(self) -> None:
         if self._seconds is not None:
-            make = sys.modules["trio"].move_on_after if _on_trio() else _CancelAfter
+            make = sys.modules["trio"].move_on_after if on_trio() else _CancelAfter
             self._scope: Any = make(self._seconds)
             self._scope.__enter__()
 
@@ -80,7 +80,7 @@ class _CancelAfter:
 
 
 def slot_signal() -> tuple[Callable[[], None], Callable[[bool, float], bool]]:
-    """For a thread that waits for a slot: a function that wakes it, and one that blocks until then."""
+    """For a thread that waits for a slot: a function to wake it, and one to block until then."""
     threading = sys.modules.get("threading")
     lock = threading.Lock() if threading else allocate_lock()  # gevent patches only the former.
     lock.acquire()
@@ -89,7 +89,7 @@ def slot_signal() -> tuple[Callable[[], None], Callable[[bool, float], bool]]:
 
 async def _slot(call: Call) -> None:
     event: Any
-    if _on_trio():
+    if on_trio():
         trio = sys.modules["trio"]
         event, schedule = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
     else:
@@ -103,17 +103,17 @@ async def _slot(call: Call) -> None:
         pass
 
 
-def _sleep(seconds: float) -> Awaitable[None]:
-    sleep: Callable[[float], Awaitable[None]]
-    sleep = (sys.modules["trio"] if _on_trio() else __import__("asyncio")).sleep
-    return sleep(seconds)
+def sleep(seconds: float) -> Awaitable[None]:
+    library = sys.modules["trio"] if on_trio() else __import__("asyncio")
+    sleeping: Awaitable[None] = library.sleep(seconds)
+    return sleeping
 
 
 async def ready(call: Call, step: Any) -> bool:
     """Waits until a try may leave, or the call has stopped. `step` is what `call.step()` gave."""
     while not isinstance(step, bool):
         if isinstance(step, float):
-            await _sleep(step)
+            await sleep(step)
         else:
             await (_slot(call) if step is None else step)
         step = call.step()

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use doggedly::clock;
 use doggedly_core::Work;
 use pyo3::exceptions::{PyBaseException, PyRuntimeError};
 use pyo3::prelude::*;
@@ -104,6 +105,25 @@ impl Call {
     /// Gives back whatever the call holds.
     pub fn close(&mut self) {
         self.run = None;
+    }
+
+    /// The seconds after which the try in flight is to be hedged, if that is known yet.
+    #[getter]
+    fn hedge_delay(&mut self) -> PyResult<Option<f64>> {
+        let hedge = self.run()?.retrier.get().hedge.as_ref();
+        Ok(hedge.and_then(|hedge| hedge.delay()).map(|delay| delay.as_secs_f64()))
+    }
+
+    /// The call for a second copy of the try in flight, if one can be afforded.
+    fn hedged(&mut self, py: Python<'_>) -> PyResult<Option<Self>> {
+        Ok(self.run()?.hedged(py)?.map(Self::from))
+    }
+
+    /// Reports that one of the copies has returned.
+    fn race_won(&mut self) -> PyResult<()> {
+        let run = self.run()?;
+        run.retrier.get().hedge.iter().for_each(|hedge| hedge.observe(clock::now() - run.started));
+        Ok(())
     }
 
     /// The header and the idempotency key to add to the request, if it needs one.

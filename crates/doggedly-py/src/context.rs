@@ -86,6 +86,10 @@ pub fn skips_wait(py: Python<'_>, seconds: f64) -> PyResult<bool> {
     Ok(true)
 }
 
+pub fn is_skipping_waits(py: Python<'_>) -> PyResult<bool> {
+    Ok(!GET_SKIPPED.get(py)?.call0()?.is_none())
+}
+
 /// What an enclosing `with doggedly.idempotent()` says.
 pub fn marked(py: Python<'_>) -> PyResult<Option<bool>> {
     GET_MARKED.get(py)?.call0()?.extract()

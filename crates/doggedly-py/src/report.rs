@@ -70,6 +70,9 @@ impl Run {
         static LEAVE_MARK: Imported = Imported::new("doggedly._why", "leave_mark");
         static GAVE_UP: Imported = Imported::new("doggedly._errors", "GaveUp");
         self.trouble().stopped = Some(reason);
+        if self.trouble().is_copy {
+            return Ok(());
+        }
         let own_attempts = self.engine.attempts();
         let inner_attempts = self.last().and_then(|ended| ended.inner_attempts);
         let attempts = inner_attempts.filter(|_| own_attempts == 1).unwrap_or(own_attempts);

@@ -3,15 +3,17 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use doggedly::{Origins, idempotency};
+use doggedly::shared::Shared;
+use doggedly::{Hedge, Origins, idempotency};
 use doggedly_core as engine;
 use doggedly_core::{Tick, Work};
-use pyo3::exceptions::{PyBaseException, PyException, PyTypeError};
+use pyo3::exceptions::{PyBaseException, PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::call::Call;
+use crate::context;
 use crate::interpreter::{Imported, invoke, invoke_with, wrong_type};
 use crate::policy::{self, Policy};
 use crate::run::Run;
@@ -26,9 +28,10 @@ pub enum Given {
     OnRetry,
     OnGiveUp,
     Name,
+    Hedge,
 }
 
-const GIVEN: [&str; 6] = ["on", "until", "fallback", "on_retry", "on_give_up", "name"];
+const GIVEN: [&str; 7] = ["on", "until", "fallback", "on_retry", "on_give_up", "name", "hedge"];
 
 /// Starts calls. It never changes, so any number of threads and tasks can share it.
 #[pyclass(frozen, module = "doggedly._native")]
@@ -36,6 +39,7 @@ pub struct Retrier {
     pub policy: engine::Policy,
     pub upstream: Option<Py<Upstream>>,
     options: [Option<Py<PyAny>>; GIVEN.len()],
+    pub hedge: Option<Box<Hedge>>,
     origins: OnceLock<Box<Origins>>,
     origins_lead: Lead,
 }
@@ -70,10 +74,29 @@ impl Retrier {
             Some(settings) => policy::remembered(policy, &settings)?,
             None => policy::from_arguments(policy, None)?,
         };
+        Python::attach(|py| Self::assemble(py, policy, upstream, options))
+    }
+
+    fn assemble(
+        py: Python<'_>,
+        policy: engine::Policy,
+        upstream: Option<Py<Upstream>>,
+        options: [Option<Py<PyAny>>; GIVEN.len()],
+    ) -> PyResult<Self> {
+        let hedge = match &options[Given::Hedge as usize] {
+            None => None,
+            Some(_) if policy.idempotent() == Some(false) => {
+                return Err(PyValueError::new_err(
+                    "hedge: it does work twice, which idempotent=False forbids",
+                ));
+            }
+            Some(hedge) => Some(Box::new(policy::parsed("hedge", hedge.bind(py), str::parse)?)),
+        };
         Ok(Self {
             policy,
             upstream,
             options,
+            hedge,
             origins: OnceLock::new(),
             origins_lead: Lead::default(),
         })
@@ -91,6 +114,22 @@ impl Retrier {
     #[inline]
     pub fn lead(&self) -> &Lead {
         self.upstream.as_ref().map_or(&self.origins_lead, |upstream| &upstream.get().lead)
+    }
+
+    /// Moves the guards' clock on after a skipped wait, unless it must stay in step with Redis.
+    pub fn keep_lead(&self, lead: Duration) {
+        if self.upstream.as_ref().is_none_or(|upstream| upstream.get().shared.is_none()) {
+            self.lead().reach(lead);
+        }
+    }
+
+    /// The upstream's tie to other processes. A test that skips waits stays out of it.
+    #[inline]
+    pub fn shared(&self, py: Python<'_>) -> PyResult<Option<&Shared>> {
+        match self.upstream.as_ref().and_then(|upstream| upstream.get().shared.as_ref()) {
+            Some(shared) if !context::is_skipping_waits(py)? => Ok(Some(shared)),
+            _ => Ok(None),
+        }
     }
 
     /// What `on` says of an error, if it was given.
@@ -125,7 +164,7 @@ impl Retrier {
         Self::build(policy, Some(options), false)
     }
 
-    /// One that may also have `until` and `fallback`.
+    /// One that may also have `until`, `fallback` and `hedge`.
     #[staticmethod]
     fn for_function(
         policy: Option<&Bound<'_, PyAny>>,
@@ -135,17 +174,12 @@ impl Retrier {
     }
 
     /// The same with this name, unless it has one.
-    fn named(&self, name: Bound<'_, PyString>) -> Self {
+    fn named(&self, name: Bound<'_, PyString>) -> PyResult<Self> {
         let py = name.py();
         let mut options = self.options.each_ref().map(|value| Some(value.as_ref()?.clone_ref(py)));
         options[Given::Name as usize].get_or_insert(name.into_any().unbind());
-        Self {
-            policy: self.policy.clone(),
-            upstream: self.upstream.as_ref().map(|upstream| upstream.clone_ref(py)),
-            options,
-            origins: OnceLock::new(),
-            origins_lead: Lead::default(),
-        }
+        let upstream = self.upstream.as_ref().map(|upstream| upstream.clone_ref(py));
+        Self::assemble(py, self.policy.clone(), upstream, options)
     }
 
     /// Whether a first try that returns needs nothing of the engine.
@@ -274,6 +308,7 @@ fn checked<'py>(option: &str, value: Bound<'py, PyAny>) -> PyResult<Bound<'py, P
         })
     };
     match option {
+        "hedge" => Ok(value),
         "name" if value.is_instance_of::<PyString>() => Ok(value),
         "name" => Err(wrong_type(option, "text", &value)),
         "on" if is_retriable_class(&value) => Ok(value),

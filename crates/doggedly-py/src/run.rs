@@ -4,7 +4,8 @@
 use std::borrow::Borrow;
 use std::time::Duration;
 
-use doggedly::clock;
+use doggedly::shared::Turn;
+use doggedly::{Hedge, clock};
 use doggedly_core as engine;
 use doggedly_core::{Failure, Hints, Kind, Next, Reason, Sent, Tick, Work};
 use pyo3::exceptions::{PyBaseException, PyTypeError};
@@ -18,6 +19,7 @@ use crate::observation::Observation;
 use crate::report::{Ended, Outcome};
 use crate::retrier::{Given, Retrier};
 use crate::slots::{self, Place, WakeOnDrop};
+use crate::upstream::pass_on_warning;
 
 /// Timers may fire this much before their time.
 const EARLY: Duration = Duration::from_millis(2);
@@ -56,7 +58,10 @@ pub struct Trouble {
     pub hook: Option<Py<PyAny>>,
     backoff: Option<Duration>,
     place: Option<Place>,
+    turn: Turn,
     key: Option<String>,
+    /// This is a hedge, of which the caller never hears.
+    pub is_copy: bool,
 }
 
 pub struct Run {
@@ -141,7 +146,7 @@ impl Run {
         self.started = clock::now();
         let now = self.started + self.lead;
         if !std::mem::take(&mut self.postponed) {
-            match self.engine.begin(|| now) {
+            match self.begin(py, now)? {
                 engine::Step::Go => {}
                 refusal => return self.refused(py, refusal, now),
             }
@@ -151,6 +156,17 @@ impl Run {
             self.scope = Some(Entered::new(py, cut)?);
         }
         Ok(Step::Go)
+    }
+
+    #[inline]
+    fn begin(&mut self, py: Python<'_>, now: Tick) -> PyResult<engine::Step> {
+        let Some(shared) = self.retrier.get().shared(py)? else {
+            return Ok(self.engine.begin(|| now));
+        };
+        let turn = &mut self.trouble.get_or_insert_default().turn;
+        let step = shared.begin(turn, &mut self.engine, now);
+        pass_on_warning(py, shared)?;
+        Ok(step)
     }
 
     fn finish_pending(&mut self, py: Python<'_>) -> PyResult<Option<Step>> {
@@ -192,7 +208,7 @@ impl Run {
             return Ok(Step::Sleep(seconds.min(LONGEST_SLEEP)));
         }
         self.lead = self.lead.saturating_add(wait);
-        self.retrier.get().lead().reach(self.lead);
+        self.retrier.get().keep_lead(self.lead);
         Ok(Step::Sleep(0.0))
     }
 
@@ -300,6 +316,9 @@ impl Run {
         if self.engine.attempts() == 1 {
             self.obey_outer_limit(py)?;
         }
+        if self.trouble().is_copy {
+            failure = Hedge::lost(failure);
+        }
         let mut work = failure.work.unwrap_or_default();
         if let Some((_, own)) = self.request {
             work = Work { replayable: own.replayable || failure.sent == Sent::No, ..own };
@@ -312,6 +331,7 @@ impl Run {
         let verdict =
             context::with_rng(py, |rng| self.engine.failed(now, &failure.with_work(work), rng));
         slots::wake_waiters();
+        self.retrier.get().shared(py)?.inspect(|shared| shared.publish());
 
         let ended = Ended {
             outcome,
@@ -343,6 +363,18 @@ impl Run {
                 Ok(())
             }
         }
+    }
+
+    /// The call for a second copy of the try in flight, if one can be afforded.
+    pub fn hedged(&self, py: Python<'_>) -> PyResult<Option<Self>> {
+        let pay =
+            |hedge: &Hedge| hedge.pay(self.engine.policy(), self.engine.upstream(), self.now());
+        if !self.retrier.get().hedge.as_deref().is_some_and(pay) {
+            return Ok(None);
+        }
+        let mut copy = Retrier::start_run(self.retrier.bind(py))?;
+        copy.trouble().is_copy = true;
+        Ok(Some(copy))
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use doggedly::clock;
+use doggedly::shared::Shared;
 use doggedly_core as engine;
 use doggedly_core::guards::{BreakerSettings, Circuit};
 use doggedly_core::{UpstreamSettings, parse_share};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::context;
-use crate::interpreter::wrong_type;
+use crate::interpreter::{invoke_with, wrong_type};
 use crate::policy::{duration, parsed, refusal};
 
 /// How far some guards' clock is ahead of the real one, because tests have skipped waits. It never
@@ -37,6 +38,7 @@ impl Lead {
 #[pyclass(frozen, module = "doggedly")]
 pub struct Upstream {
     guards: engine::Upstream,
+    pub shared: Option<Shared>,
     forks: AtomicU64,
     pub lead: Lead,
     options: Option<Py<PyDict>>,
@@ -53,19 +55,32 @@ impl Upstream {
     }
 }
 
+/// Logs that Redis has gone away, if that is news.
+pub fn pass_on_warning(py: Python<'_>, shared: &Shared) -> PyResult<()> {
+    if let Some(warning) = shared.take_warning() {
+        let logger = py.import("doggedly._report")?.call_method0("logger")?;
+        invoke_with(&logger.getattr("warning")?, ("%s", warning))?;
+    }
+    Ok(())
+}
+
 #[pymethods]
 impl Upstream {
     #[new]
     #[pyo3(signature = (name, **options))]
-    fn new(name: String, options: Option<Bound<'_, PyDict>>) -> PyResult<Self> {
+    fn new(py: Python<'_>, name: String, options: Option<Bound<'_, PyDict>>) -> PyResult<Self> {
         let mut settings = UpstreamSettings::default();
         let (mut breaker, mut has_breaker) = (BreakerSettings::default(), true);
+        let mut url = None::<String>;
         for (key, value) in options.iter().flatten().filter(|(_, value)| !value.is_none()) {
             match key.extract()? {
                 key @ "rate" => settings.rate = Some(parsed(key, &value, str::parse)?),
                 key @ "concurrency" => {
                     let most = |text: &str| text.parse().or(Err("give a whole number from 1 up"));
                     settings.concurrency = Some(parsed(key, &value, most)?);
+                }
+                key @ "shared" => {
+                    url = Some(value.extract().map_err(|_| wrong_type(key, "a URL", &value))?);
                 }
                 key @ "breaker" => {
                     has_breaker = value.extract().map_err(|_| wrong_type(key, "a bool", &value))?;
@@ -76,15 +91,20 @@ impl Upstream {
                 key @ "max_open_for" => breaker.max_open_for = duration(key, &value)?,
                 key => {
                     return Err(PyTypeError::new_err(format!(
-                        "{key} is not an option of Upstream, which takes rate, concurrency, \
+                        "{key} is not an option of Upstream, which takes rate, concurrency, shared, \
                          breaker, failure_rate, min_tries, open_for and max_open_for"
                     )));
                 }
             }
         }
         settings.breaker = has_breaker.then_some(breaker);
+        let guards = engine::Upstream::with_settings(name, settings).map_err(refusal)?;
+        let shared = url.map(|url| py.detach(|| Shared::connect(&url, &guards))).transpose();
+        let shared = shared.map_err(|error| PyValueError::new_err(error.to_string()))?;
+        shared.iter().try_for_each(|shared| pass_on_warning(py, shared))?;
         Ok(Self {
-            guards: engine::Upstream::with_settings(name, settings).map_err(refusal)?,
+            guards,
+            shared,
             forks: AtomicU64::new(context::forks()),
             lead: Lead::default(),
             options: options.map(Bound::unbind),
@@ -116,18 +136,20 @@ impl Upstream {
     /// Opens the breaker by hand: every call is refused until `close()`.
     fn open(&self) {
         self.guards().open();
+        self.shared.iter().for_each(Shared::publish);
     }
 
     /// Closes the breaker by hand, and forgets past failures.
     fn close(&self) {
         self.guards().close();
+        self.shared.iter().for_each(Shared::close);
     }
 
     fn __repr__(&self) -> String {
         format!("<Upstream {:?}, circuit {}>", self.name(), self.circuit())
     }
 
-    /// Another process gets the settings, with guards of its own.
+    /// Another process gets the settings, with guards of its own unless they are `shared`.
     fn __getnewargs_ex__<'py>(&self, py: Python<'py>) -> ((&str,), Bound<'py, PyDict>) {
         let options = self.options.as_ref().map(|options| options.bind(py).clone());
         ((self.name(),), options.unwrap_or_else(|| PyDict::new(py)))

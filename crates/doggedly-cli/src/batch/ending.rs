@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use doggedly_http::batch::Sender;
+use doggedly_http::proxy::{Pool, PoolSummary};
 use doggedly_queue::scheduler::Halt;
 use doggedly_queue::{Batch, Counts, Report, StoreError};
 use indicatif::HumanCount;
@@ -20,6 +21,7 @@ const HALTS_SHOWN: usize = 5;
 
 pub struct Ending {
     before: Counts,
+    pool: Option<Pool>,
     latest: Option<Counts>,
     halts: Vec<(String, Halt)>,
     /// The first write that failed.
@@ -34,6 +36,8 @@ struct Summary<'a> {
     counts: &'a Counts,
     halted: bool,
     halts: &'a [Halted],
+    #[serde(flatten)]
+    proxies: Option<PoolSummary>,
     elapsed_ms: u128,
     version: u32,
 }
@@ -44,6 +48,7 @@ impl<'a> Summary<'a> {
             counts,
             halted: !halts.is_empty(),
             halts,
+            proxies: None,
             elapsed_ms: elapsed.as_millis(),
             version: 1,
         }
@@ -51,8 +56,8 @@ impl<'a> Summary<'a> {
 }
 
 impl Ending {
-    pub fn new(before: Counts) -> Self {
-        Self { before, latest: None, halts: Vec::new(), write_error: None, signal: None }
+    pub fn new(before: Counts, pool: Option<Pool>) -> Self {
+        Self { before, pool, latest: None, halts: Vec::new(), write_error: None, signal: None }
     }
 
     /// Ends a run whose jobs could not even be stored.
@@ -92,8 +97,14 @@ impl Ending {
             .halts
             .iter()
             .map(|(host, halt)| Halted::host(host, halt, sender.last_excerpt(host)));
-        let halts: Vec<_> =
-            self.write_error.as_deref().map(Halted::storage).into_iter().chain(hosts).collect();
+        let halts: Vec<_> = self
+            .write_error
+            .as_deref()
+            .map(Halted::storage)
+            .into_iter()
+            .chain(sender.no_exit().map(Halted::proxies))
+            .chain(hosts)
+            .collect();
         let halted = !halts.is_empty();
         let status = match self.signal {
             Some(status) => status,
@@ -110,11 +121,17 @@ impl Ending {
                 words::count(more as u64, "more host")
             ));
         }
+        let proxies = self.pool.map(|pool| {
+            pool.close(counts.pending == 0);
+            pool.summary()
+        });
         if !args.quiet || status != exit::DONE {
-            say(&(outcome(&counts, &self.before, elapsed)
-                + &next_steps(&counts, places, !self.halts.is_empty())));
+            let mut lines = vec![outcome(&counts, &self.before, elapsed)];
+            lines.extend(proxies.iter().flat_map(crate::proxies::describe));
+            lines.extend(next_steps(&counts, places, !self.halts.is_empty()));
+            say(&lines.join("\n  "));
         }
-        let summary = Summary::new(&counts, &halts, elapsed);
+        let summary = Summary { proxies, ..Summary::new(&counts, &halts, elapsed) };
         match args.halts.summary.deliver(&summary, halted) {
             false if self.signal.is_none() => exit::HALTED,
             _ => status,
@@ -154,7 +171,7 @@ fn listed<'a>(items: impl Iterator<Item = (u64, &'a str)>) -> String {
     items.collect::<Vec<_>>().join(", ")
 }
 
-fn next_steps(counts: &Counts, places: &Places, host_halted: bool) -> String {
+fn next_steps(counts: &Counts, places: &Places, host_halted: bool) -> Vec<String> {
     let mut steps = Vec::new();
     if let Results::File(path) = &places.results {
         steps.push(format!("results:      {}", path.display()));
@@ -180,5 +197,5 @@ fn next_steps(counts: &Counts, places: &Places, host_halted: bool) -> String {
         }
         None => {}
     }
-    steps.iter().flat_map(|step| ["\n  ", step]).collect()
+    steps
 }

@@ -1,6 +1,7 @@
 //! What a halt says: what happened, and what to fix.
 
 use doggedly_core::Kind;
+use doggedly_http::proxy::NoExit;
 use doggedly_queue::scheduler::{Halt, HaltCause};
 use serde::Serialize;
 
@@ -52,6 +53,17 @@ impl Halted {
                 halt.kind,
                 advice(halt)
             ),
+        }
+    }
+
+    /// The pool has no usable exit left.
+    pub fn proxies(no_exit: &NoExit) -> Self {
+        Self {
+            upstream: "proxies".to_owned(),
+            cause: "no_proxy",
+            kind: Some(no_exit.kind),
+            status: None,
+            message: format!("halted: {no_exit}"),
         }
     }
 

@@ -19,7 +19,7 @@ use doggedly_http::batch::{self, LoadError, SaveDir, Sender, SenderSettings};
 use doggedly_http::client::{ClientOptions, Variables};
 use doggedly_http::input::{Plan, Reader};
 use doggedly_queue::scheduler::{Limits, Trouble};
-use doggedly_queue::{Control, Options, StoreError};
+use doggedly_queue::{Control, Location, Options, StoreError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use self::args::Args;
@@ -59,6 +59,10 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     common::survive_file_size_limit()?;
     args.halts.summary.check()?;
     let log = args.halts.log.open()?;
+    let state_file =
+        if let Location::File(path) = &places.state { Some(path.as_path()) } else { None };
+    let open_pool = |path| crate::proxies::open_pool(path, &client, state_file, log.clone());
+    let pool = args.requests.proxies.as_deref().map(open_pool).transpose()?;
     let save = args.answers.save.as_deref().map(SaveDir::create).transpose()?;
     let batch = match loading::load(reader, &plan, &places, save.as_ref(), args.fresh) {
         Ok(batch) => batch,
@@ -68,25 +72,27 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     };
 
     let mut output = Output::open(&places)?;
+    let control = Control::default();
     let sender = Sender::new(SenderSettings {
         plan: &plan,
         policy: &policy,
         variables: &variables,
         redactor,
         client,
+        proxies: pool.clone().map(|pool| (pool, control.clone())),
         salt: batch.salt()?,
         expect: &args.answers.expect,
         save,
         max_body: args.answers.max_body.map(|size| size.as_u64()),
         log: log.clone(),
     })?;
-    let mut ending = Ending::new(batch.counts()?);
+    let mut ending = Ending::new(batch.counts()?, pool);
     match output.begin(&batch, args.fresh) {
         Ok(sink) => {
             let options = Options { sink, ..options(&args, &policy) };
             let runtime = common::runtime()?;
             runtime.block_on(async {
-                let (control, signals) = (Control::default(), Signals::listen()?);
+                let signals = Signals::listen()?;
                 let work = batch.work(&sender, options, &control);
                 let on_terminal =
                     matches!(places.results, Results::Stdout) && io::stdout().is_terminal();

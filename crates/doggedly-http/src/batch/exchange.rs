@@ -1,54 +1,19 @@
 //! One request and its answer on the wire, within the try's time.
 
-use std::error::Error;
 use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use doggedly_core::{Failure, Kind, Sent};
+use doggedly_core::{Kind, Policy, Work};
 use reqwest::{Client, Request, Response};
 use tokio::time::{Instant, timeout_at};
+
+use super::setback::Setback;
 
 /// How much is read of an answer that is no result. If that is all of it, its connection is kept.
 const REFUSAL_BYTES: usize = 16 << 10;
 /// The status says what happened, so its explanation is not worth a long wait.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
-
-/// Why an exchange brought no whole answer.
-pub(super) enum Broken {
-    Transport(reqwest::Error),
-    TimedOut,
-    TooLarge(u64),
-    /// The body could not be saved.
-    Disk(io::Error),
-}
-
-impl Broken {
-    pub fn failure(&self) -> Failure {
-        match self {
-            Self::Transport(error) => doggedly::reqwest::failure(error),
-            Self::TimedOut => Failure::of(Kind::ReadTimeout),
-            Self::TooLarge(_) | Self::Disk(_) => Failure::of(Kind::Malformed).with_sent(Sent::Yes),
-        }
-    }
-
-    /// What happened, in words. They still have to be redacted.
-    pub fn explain(&self) -> String {
-        match self {
-            // The outer errors name the URL and the library's layers; the innermost names the cause.
-            Self::Transport(error) => {
-                let causes =
-                    std::iter::successors(Some(error as &dyn Error), |&error| error.source());
-                causes.last().map(ToString::to_string).unwrap_or_default()
-            }
-            Self::TimedOut => "no whole answer came in time".into(),
-            Self::TooLarge(limit) => {
-                format!("the body is larger than {limit} bytes; raise --max-body, or use --save")
-            }
-            Self::Disk(error) => error.to_string(),
-        }
-    }
-}
 
 /// How long a try may take.
 #[derive(Clone, Copy)]
@@ -58,18 +23,18 @@ pub(super) struct Patience {
 }
 
 impl Patience {
-    async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Broken> {
+    async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Setback> {
         let now = Instant::now();
         match now.checked_add(self.silence).into_iter().chain(self.until).min() {
             // A body that never pauses would otherwise never meet the timer.
-            Some(end) if end <= now => return Err(Broken::TimedOut),
-            Some(end) => timeout_at(end, step).await.map_err(|_| Broken::TimedOut)?,
+            Some(end) if end <= now => return Err(Setback::TimedOut),
+            Some(end) => timeout_at(end, step).await.map_err(|_| Setback::TimedOut)?,
             None => step.await,
         }
-        .map_err(|error| Broken::Transport(error.without_url()))
+        .map_err(|error| Setback::Transport(error.without_url()))
     }
 
-    pub async fn send(self, client: &Client, request: Request) -> Result<Response, Broken> {
+    pub async fn send(self, client: &Client, request: Request) -> Result<Response, Setback> {
         self.wait(client.execute(request)).await
     }
 
@@ -79,16 +44,17 @@ impl Patience {
         response: &mut Response,
         limit: u64,
         mut keep: impl FnMut(Bytes) -> io::Result<()>,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), Setback> {
         let mut received = 0;
         while received + response.content_length().unwrap_or(0).min(u64::MAX - received) <= limit {
             let Some(piece) = self.wait(response.chunk()).await? else {
                 return Ok(());
             };
             received += piece.len() as u64;
-            keep(piece).map_err(Broken::Disk)?;
+            keep(piece).map_err(Setback::Disk)?;
         }
-        Err(Broken::TooLarge(limit))
+        let why = format!("the body is larger than {limit} bytes; raise --max-body, or use --save");
+        Err(Setback::answer(Kind::Malformed, why, Vec::new()))
     }
 
     /// As much of the start of the body as comes quickly.
@@ -103,4 +69,16 @@ impl Patience {
         }
         start
     }
+}
+
+/// The time for connecting. It must run out before any other limit on the try does, because only
+/// the connector's own error proves that a request never left.
+pub fn connect_timeout(policy: &Policy) -> Duration {
+    let others =
+        [Some(policy.read_timeout(Work::default())), policy.attempt_timeout(), policy.deadline()];
+    others
+        .into_iter()
+        .flatten()
+        .map(|limit| limit - limit / 10)
+        .fold(policy.connect_timeout(), Duration::min)
 }

@@ -10,13 +10,17 @@ mod record;
 mod result;
 mod results_file;
 mod resume;
+mod route;
 mod save;
 mod sender;
+mod setback;
+mod step;
 
+pub use exchange::connect_timeout;
 pub use expect::Expect;
 pub use load::{LoadError, load};
 pub use results_file::{
     Repair, ResultsError, ResultsFile, check_results_file, replace_results_file,
 };
 pub use save::SaveDir;
-pub use sender::{DEFAULT_MAX_BODY, Sender, SenderSettings, connect_timeout};
+pub use sender::{DEFAULT_MAX_BODY, Sender, SenderSettings};

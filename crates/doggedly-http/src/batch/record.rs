@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use doggedly_core::{FinalState, Record, Redactor};
 use doggedly_queue::{Ended, Fate};
+use http::StatusCode;
 use tokio::time::Instant;
 
 /// What a try saw, kept until the engine has judged it.
@@ -11,7 +12,7 @@ pub struct Note {
     pub(super) started: Instant,
     pub(super) elapsed: Duration,
     pub(super) url: String,
-    pub(super) status: Option<u16>,
+    pub(super) status: Option<StatusCode>,
     pub(super) result_count: Option<u64>,
     pub(super) proxy: Option<String>,
     pub(super) region: Option<String>,
@@ -46,7 +47,7 @@ impl Note {
             request_id: if id.contains("://") { redactor.url(id) } else { id.into() },
             endpoint: redactor.endpoint(&self.url),
             filters: redactor.filters(&self.url),
-            status: self.status,
+            status: self.status.map(|status| status.as_u16()),
             error_type: ended.kind,
             attempt: ended.attempt,
             wait_ms: millis(wait),

@@ -7,22 +7,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Failure, Kind, Policy, Redactor, Sent, Work};
-use doggedly_queue::{Attempt, Details, Ended, Handler, Job, Outcome};
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderName, HeaderValue, StatusCode};
-use reqwest::Response;
+use doggedly_queue::{Attempt, Control, Details, Ended, Fate, Handler, Job, Outcome};
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use reqwest::{Client, Response};
 use tokio::time::Instant;
 
 use super::clients::Clients;
-use super::exchange::{Broken, Patience};
+use super::exchange::Patience;
 use super::expect::{self, Expect};
 use super::record::{self, Note};
 use super::result::{self, Content, Facts};
-use super::resume::Hops;
+use super::route::{Proxied, Route};
 use super::save::SaveDir;
+use super::setback::{Refusal, Setback};
+use super::step::{Step, Steps};
 use crate::client::redirect::Hop;
-use crate::client::{ClientError, ClientOptions, Log, Variables, headers};
-use crate::input::{Invalid, Plan, Request, Row};
+use crate::client::{ClientError, ClientOptions, Log, Variables};
+use crate::input::{Plan, Request};
+use crate::proxy::{Blame, Lease, NoExit, Pool};
 
 /// The largest body that is held in memory, unless the user says otherwise.
 pub const DEFAULT_MAX_BODY: u64 = 64_000_000;
@@ -43,6 +46,8 @@ pub struct SenderSettings<'a> {
     pub redactor: Redactor,
     /// How to connect.
     pub client: ClientOptions,
+    /// The proxies to go through, and the control that stops the run when none is left.
+    pub proxies: Option<(Pool, Control)>,
     /// The batch's salt for idempotency keys.
     pub salt: [u8; 16],
     /// What a body must hold.
@@ -58,57 +63,21 @@ pub struct SenderSettings<'a> {
 /// Sends a batch's jobs, one hop of one try at a time.
 pub struct Sender<'a> {
     settings: SenderSettings<'a>,
-    clients: Clients,
-    hops: Hops,
-    key_header: Option<HeaderName>,
+    steps: Steps<'a>,
+    route: Route,
     /// The excerpt of each lane's last failure, to explain a halt.
     last_excerpts: RefCell<HashMap<String, String>>,
 }
 
-/// A job's request, and where its redirects have led.
-struct Step<'a> {
-    row: Row<'a>,
-    request: Request,
-    hop: Option<Hop>,
-}
-
-/// A try that failed, before anything in it is redacted.
-struct Refusal {
-    failure: Failure,
-    why: String,
-    body: Vec<u8>,
-}
-
-impl Refusal {
-    fn of(kind: Kind, sent: Sent, why: impl ToString) -> Self {
-        Self { failure: Failure::of(kind).with_sent(sent), why: why.to_string(), body: Vec::new() }
-    }
-}
-
-enum Setback {
-    Refused(Box<Refusal>),
-    Broken(Broken),
-}
-
-impl From<Broken> for Setback {
-    fn from(broken: Broken) -> Self {
-        Self::Broken(broken)
-    }
-}
-
-impl From<Refusal> for Setback {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(Box::new(refusal))
-    }
-}
-
 impl<'a> Sender<'a> {
     /// Builds the HTTP clients. Nothing is sent.
-    pub fn new(settings: SenderSettings<'a>) -> Result<Self, ClientError> {
+    pub fn new(mut settings: SenderSettings<'a>) -> Result<Self, ClientError> {
         Ok(Self {
-            clients: Clients::new(&settings.client)?,
-            hops: Hops::new(settings.variables),
-            key_header: settings.policy.idempotency_header().and_then(|name| name.parse().ok()),
+            steps: Steps::new(settings.plan, settings.policy, settings.variables, settings.salt),
+            route: match settings.proxies.take() {
+                Some((pool, control)) => Route::Proxied(Proxied::new(pool, control)),
+                None => Route::Direct(Clients::new(&settings.client)?),
+            },
             last_excerpts: RefCell::default(),
             settings,
         })
@@ -119,91 +88,33 @@ impl<'a> Sender<'a> {
         self.last_excerpts.borrow().get(lane).cloned()
     }
 
-    /// What the resend rule knows of a row's request, or of a later hop of it.
-    fn work_of(&self, row: &Row, hop: Option<&Hop>) -> Result<Work, Invalid> {
-        let plan = self.settings.plan;
-        let method = plan.method(row)?;
-        let own = Work { marked: plan.idempotent(row)?, ..Work::request(method.as_str()) };
-        let mut work = match hop {
-            // The GET that fetches a POST's outcome is harmless, whatever was said of the POST.
-            Some(hop) if hop.method != method => Work { marked: Some(true), ..Work::default() },
-            _ => own,
-        };
-        work.keyed =
-            work.wants_key(self.settings.policy).is_some() && hop.is_none_or(|hop| hop.trusted);
-        Ok(work)
+    /// Why the run was stopped for want of a proxy, if it was.
+    pub fn no_exit(&self) -> Option<&NoExit> {
+        self.proxied()?.no_exit.get()
     }
 
-    fn step<'j>(&self, job: &'j Job, attempt: u32) -> Result<Step<'j>, Refusal> {
-        let unsent = |why: &dyn ToString| Refusal::of(Kind::Other, Sent::No, why.to_string());
-        let row = Row::parse(job.payload()).map_err(|cause| unsent(&cause))?;
-        let request = self.settings.plan.request(&row).map_err(|cause| unsent(&cause))?;
-        let repeatable =
-            || self.work_of(&row, None).is_ok_and(|work| work.is_idempotent(self.settings.policy));
-        let hop = match job.resume().map(|stored| self.hops.restore(stored)) {
-            None => None,
-            // Fresh attempts start at the top if they may, since redirects often lead to links that expire.
-            Some(Some((_, false))) if attempt == 1 && repeatable() => None,
-            Some(Some((hop, _))) => Some(hop),
-            Some(None) if repeatable() => None,
-            Some(None) => {
-                return Err(unsent(&"its redirect used a variable that the flags no longer name"));
-            }
-        };
-        Ok(Step { row, request, hop })
-    }
-
-    /// The request for the wire. The step keeps its URL, and gives up its headers and its body.
-    fn outgoing(&self, job: &Job, step: &mut Step, work: Work) -> reqwest::Request {
-        let mut headers = std::mem::take(&mut step.request.headers);
-        let mut body = step.request.body.take();
-        let (mut method, mut url) = (step.request.method.clone(), step.request.url.clone());
-        if let Some(login) = headers::take_userinfo(&mut url) {
-            headers.entry(AUTHORIZATION).or_insert(login);
+    fn proxied(&self) -> Option<&Proxied> {
+        match &self.route {
+            Route::Proxied(proxied) => Some(proxied),
+            Route::Direct(_) => None,
         }
-        if let Some(name) = self.key_header.as_ref().filter(|_| work.keyed)
-            && headers.get(name).is_none_or(HeaderValue::is_empty)
-        {
-            let key = doggedly::idempotency::job_key(&self.settings.salt, job.id());
-            headers.insert(name, key.try_into().expect("a key is ASCII"));
-        }
-        if let Some(hop) = &step.hop {
-            (method, url, headers) = (hop.method.clone(), hop.url.clone(), hop.headers(&headers));
-            body = body.filter(|_| hop.with_body);
-            if let Some(login) = headers::take_userinfo(&mut url) {
-                headers.entry(AUTHORIZATION).or_insert(login);
-            }
-        }
-        // Many servers answer 411 to a POST that does not say that its length is zero.
-        if body.as_ref().is_none_or(Bytes::is_empty)
-            && matches!(method.as_str(), "POST" | "PUT" | "PATCH")
-        {
-            headers.insert(http::header::CONTENT_LENGTH, HeaderValue::from(0));
-        }
-        let mut outgoing = reqwest::Request::new(method, url);
-        *outgoing.headers_mut() = headers;
-        *outgoing.body_mut() = body.map(Into::into);
-        outgoing
     }
 
     async fn exchange(
         &self,
+        client: &Client,
         attempt: &Attempt,
         step: &mut Step<'_>,
         note: &mut Note,
     ) -> Result<Outcome, Setback> {
         let policy = self.settings.policy;
-        let work = self.work_of(&step.row, step.hop.as_ref());
-        let work = work.map_err(|cause| Refusal::of(Kind::Other, Sent::No, cause))?;
         let patience = Patience {
-            silence: policy.read_timeout(work),
+            silence: policy.read_timeout(step.work),
             until: attempt.timeout.and_then(|timeout| note.started.checked_add(timeout)),
         };
-        let outgoing = self.outgoing(&attempt.job, step, work);
-        let client = self.clients.for_url(outgoing.url(), note.started.into_std());
-        let mut response = patience.send(client, outgoing).await?;
+        let mut response = patience.send(client, self.steps.outgoing(&attempt.job, step)).await?;
         let status = response.status();
-        note.status = Some(status.as_u16());
+        note.status = Some(status);
         let accepted = !policy.is_failure(status.as_u16());
         if accepted && (status.is_success() || status == StatusCode::NOT_MODIFIED) {
             let result = self.result(attempt, step, patience, &mut response, note).await?;
@@ -217,20 +128,20 @@ impl<'a> Sender<'a> {
             return Ok(moved);
         }
         let failure = doggedly::reqwest::status_failure(status, response.headers(), &body);
-        Err(Refusal { failure, why: String::new(), body }.into())
+        Err(Setback::Refused(Box::new(Refusal { failure, why: String::new(), body })))
     }
 
-    fn follow(&self, step: &Step, response: &Response) -> Result<Option<Outcome>, Refusal> {
+    fn follow(&self, step: &Step, response: &Response) -> Result<Option<Outcome>, Setback> {
         let request = &step.request;
         let here = step
             .hop
             .clone()
             .unwrap_or_else(|| Hop::first(request.method.clone(), response.url().clone()));
         let next = here.follow(response.status(), response.headers());
-        let next = next.map_err(|cause| Refusal::of(Kind::Malformed, Sent::Yes, cause))?;
+        let next = next.map_err(|cause| Setback::answer(Kind::Malformed, cause, Vec::new()))?;
         Ok(next.map(|next| Outcome::Moved {
             lane: self.lane(request, Some(&next)),
-            resume: self.hops.store(&next),
+            resume: self.steps.hops.store(&next),
             hints: doggedly::reqwest::hints(response.status(), response.headers()),
         }))
     }
@@ -255,8 +166,11 @@ impl<'a> Sender<'a> {
     ) -> Result<Bytes, Setback> {
         let SenderSettings { plan, redactor, expect, save, max_body, .. } = &self.settings;
         let id = attempt.job.id();
-        let mut file =
-            save.as_ref().map(|directory| directory.begin(id)).transpose().map_err(Broken::Disk)?;
+        let mut file = save
+            .as_ref()
+            .map(|directory| directory.begin(id))
+            .transpose()
+            .map_err(Setback::Disk)?;
         let in_memory = file.is_none() || !expect.is_empty();
         let limit = max_body.unwrap_or(if in_memory { DEFAULT_MAX_BODY } else { u64::MAX });
         let mut body = Vec::new();
@@ -272,15 +186,12 @@ impl<'a> Sender<'a> {
         if !expect.is_empty() {
             match expect::check(expect, &body, content.json()) {
                 Ok(count) => note.result_count = count,
-                Err(unmet) => {
-                    return Err(
-                        Refusal { body, ..Refusal::of(unmet.kind, Sent::Yes, unmet.why) }.into()
-                    );
-                }
+                Err(unmet) => return Err(Setback::answer(unmet.kind, unmet.why, body)),
             }
         }
         if let Some(file) = file {
-            content = Content::File(file.keep(response.url(), content_type).map_err(Broken::Disk)?);
+            content =
+                Content::File(file.keep(response.url(), content_type).map_err(Setback::Disk)?);
         }
         let url = redactor.url(step.request.written_url());
         let row = plan.shown_row(&step.row).map(|row| match url {
@@ -310,29 +221,36 @@ impl<'a> Sender<'a> {
         )
     }
 
-    fn request(&self, job: &Job) -> Option<Request> {
-        Row::parse(job.payload()).and_then(|row| self.settings.plan.request(&row)).ok()
+    fn log(&self, job: &Job, note: &Note, ended: &Ended) {
+        if let Some(log) = &self.settings.log {
+            log.hold(&note.record(job.id(), ended, &self.settings.redactor));
+        }
     }
 
     fn failed(
         &self,
         job: &Job,
         refusal: Refusal,
-        status: Option<u16>,
+        status: Option<StatusCode>,
         step: Option<&Step>,
     ) -> Outcome {
         let mut redactor = self.settings.redactor.clone();
+        let proxies = self.proxied().map(|proxied| proxied.pool.redactor()).unwrap_or_default();
         let mut url = String::new();
-        if let Some(request) = self.request(job) {
+        if let Some(request) = self.steps.request(job) {
             url = redactor.url(request.written_url()).into_owned();
             redactor = redactor.with_url(request.url.as_str()).with_headers(&request.headers);
         }
+        let excerpt = |text: &[u8]| {
+            redactor
+                .excerpt(proxies.known(&String::from_utf8_lossy(text)).as_bytes(), EXCERPT_BYTES)
+        };
         let parts = [
             step.and_then(|step| self.hop_url(step))
                 .map(|url| format!("redirected to {url}"))
                 .unwrap_or_default(),
-            redactor.excerpt(refusal.why.as_bytes(), EXCERPT_BYTES),
-            redactor.excerpt(&refusal.body, EXCERPT_BYTES),
+            excerpt(refusal.why.as_bytes()),
+            excerpt(&refusal.body),
         ];
         let excerpt =
             parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
@@ -345,79 +263,98 @@ impl<'a> Sender<'a> {
         }
         Outcome::Failed {
             failure: refusal.failure,
-            details: Details { status, url, excerpt },
+            details: Details { status: status.map(|status| status.as_u16()), url, excerpt },
             resume: None,
         }
     }
 }
 
 impl Handler for Sender<'_> {
-    type Ready = ();
+    type Ready = Option<Lease>;
     type Note = Note;
 
     fn work(&self, job: &Job) -> Work {
-        let hop = job.resume().and_then(|stored| self.hops.restore(stored)).map(|(hop, _)| hop);
-        let work = Row::parse(job.payload()).and_then(|row| self.work_of(&row, hop.as_ref()));
-        // Such a job fails in `run` before anything is sent.
-        work.unwrap_or_default()
+        // A job that cannot be read fails in `run`, before anything is sent.
+        self.steps.work(job).unwrap_or_default()
     }
 
-    async fn ready(&self, _job: &Job) -> Option<()> {
-        Some(())
+    async fn ready(&self, job: &Job) -> Option<Option<Lease>> {
+        match self.proxied() {
+            // Boxed, so that a direct try does not carry this future around.
+            Some(proxied) => Box::pin(proxied.take(job, &self.steps)).await.map(Some),
+            None => Some(None),
+        }
     }
 
-    async fn run(&self, attempt: Attempt, (): ()) -> (Outcome, Note) {
+    async fn run(&self, attempt: Attempt, mut lease: Option<Lease>) -> (Outcome, Note) {
         let job = &attempt.job;
         let mut note = Note::new(Instant::now());
-        let mut step = match self.step(job, attempt.number) {
+        let mut step = match self.steps.next(job, attempt.number) {
             Ok(step) => step,
-            Err(refusal) => return (self.failed(job, refusal, None, None), note),
-        };
-        let outcome = match self.exchange(&attempt, &mut step, &mut note).await {
-            Ok(outcome) => outcome,
-            Err(Setback::Refused(refusal)) => self.failed(job, *refusal, note.status, Some(&step)),
-            Err(Setback::Broken(Broken::Disk(error))) => Outcome::Fatal(error),
-            Err(Setback::Broken(broken)) => {
-                let refusal =
-                    Refusal { failure: broken.failure(), why: broken.explain(), body: Vec::new() };
-                // A status counts only with its whole answer.
-                note.status.take_if(|_| !matches!(broken, Broken::TooLarge(_)));
-                self.failed(job, refusal, note.status, Some(&step))
+            Err(cause) => {
+                let failure = Failure::of(Kind::Other).with_sent(Sent::No);
+                let refusal = Refusal { failure, why: cause.to_string(), body: Vec::new() };
+                return (self.failed(job, refusal, None, None), note);
             }
         };
+        let client = match (&self.route, &lease) {
+            (_, Some(lease)) => lease.client(),
+            (Route::Direct(clients), None) => clients.for_url(step.url(), note.started.into_std()),
+            (Route::Proxied(_), None) => return (Outcome::Unsent, note),
+        };
+        let exchanged = self.exchange(client, &attempt, &mut step, &mut note).await;
+        if matches!(exchanged, Err(Setback::Transport(_) | Setback::TimedOut)) {
+            // A status counts only with its whole answer.
+            note.status = None;
+        }
         if self.settings.log.is_some() {
             note.elapsed = note.started.elapsed();
             note.url = self.hop_url(&step).unwrap_or_else(|| step.request.written_url().to_owned());
+            note.proxy = lease.as_ref().map(|lease| lease.label().to_owned());
+            note.region = lease.as_ref().and_then(Lease::region).map(String::from);
         }
+        let blame = match (&mut lease, note.status, &exchanged) {
+            (None, ..) => Blame::Target,
+            (Some(lease), Some(status), _) => lease.answered(status),
+            (Some(lease), None, Err(Setback::Transport(error))) => lease.failed(error),
+            (Some(lease), None, _) => lease.timed_out(),
+        };
+        let outcome = match (exchanged.map_err(Setback::into_refusal), blame) {
+            (Ok(outcome), _) => outcome,
+            (Err(Err(error)), _) => Outcome::Fatal(error),
+            (Err(Ok(refusal)), Blame::Target) => {
+                self.failed(job, refusal, note.status, Some(&step))
+            }
+            (Err(Ok(refusal)), Blame::Proxy(failure)) => {
+                self.failed(job, Refusal { failure, ..refusal }, note.status, Some(&step))
+            }
+            (Err(Ok(_)), Blame::Login) => {
+                // The job moves to another login and spends no attempt, so only the log hears of it.
+                let fate = Fate::Retry { wait: Duration::ZERO };
+                self.log(
+                    job,
+                    &note,
+                    &Ended { attempt: attempt.number, kind: Some(Kind::ProxyAuth), fate },
+                );
+                Outcome::Unsent
+            }
+        };
         (outcome, note)
     }
 
     fn ended(&self, job: &Job, note: Option<Note>, ended: &Ended) {
-        if let Some(log) = &self.settings.log {
-            let note = note.unwrap_or_else(|| Note {
-                url: self.details(job).url,
-                ..Note::new(Instant::now())
-            });
-            log.hold(&note.record(job.id(), ended, &self.settings.redactor));
+        if let Some(proxied) = self.proxied() {
+            proxied.ended(job, ended);
         }
+        let note = note
+            .unwrap_or_else(|| Note { url: self.details(job).url, ..Note::new(Instant::now()) });
+        self.log(job, &note, ended);
     }
 
     fn details(&self, job: &Job) -> Details {
-        let url = self
-            .request(job)
-            .map(|request| self.settings.redactor.url(request.written_url()).into_owned());
+        let request = self.steps.request(job);
+        let url =
+            request.map(|request| self.settings.redactor.url(request.written_url()).into_owned());
         Details { url: url.unwrap_or_default(), ..Details::default() }
     }
-}
-
-/// The time for connecting. It must run out before any other limit on the try does, because only
-/// the connector's own error proves that a request never left.
-pub fn connect_timeout(policy: &Policy) -> Duration {
-    let others =
-        [Some(policy.read_timeout(Work::default())), policy.attempt_timeout(), policy.deadline()];
-    others
-        .into_iter()
-        .flatten()
-        .map(|limit| limit - limit / 10)
-        .fold(policy.connect_timeout(), Duration::min)
 }

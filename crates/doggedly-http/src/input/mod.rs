@@ -27,7 +27,7 @@ pub(crate) use template::RESERVED;
 pub struct Invalid(String);
 
 impl Invalid {
-    fn new(message: impl ToString) -> Self {
+    pub(crate) fn new(message: impl ToString) -> Self {
         Self(message.to_string())
     }
 

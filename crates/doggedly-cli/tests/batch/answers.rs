@@ -1,0 +1,132 @@
+//! What becomes of a body.
+
+use std::collections::BTreeMap;
+
+use doggedly_flaky::{Reply, Server};
+use serde_json::{Value, json};
+
+use crate::workspace::{RESULTS, Workspace, assert_each_once, json_lines};
+
+/// A workspace whose `in.jsonl` has a job for each reply, with these ids.
+fn answering(server: &Server, replies: Vec<(&str, Reply)>) -> Workspace {
+    let workspace = Workspace::new();
+    let jobs = replies.into_iter().zip(0..).map(|((id, reply), number)| {
+        json!({"id": id, "url": server.script(&format!("/{number}"), [reply])})
+    });
+    workspace.write_lines("in.jsonl", jobs);
+    workspace
+}
+
+fn by_id(lines: Vec<Value>) -> BTreeMap<String, Value> {
+    lines.into_iter().map(|line| (line["id"].as_str().unwrap().to_owned(), line)).collect()
+}
+
+#[test]
+fn a_body_is_kept_as_json_text_or_base64() {
+    let server = Server::start();
+    let typed =
+        |body: &'static [u8], content_type| Reply::ok(body).header("content-type", content_type);
+    let workspace = answering(
+        &server,
+        vec![
+            (
+                "pretty",
+                Reply::ok(
+                    "{\r\n  \"a\": \"x\\ny\",\n  \"big\": 123456789012345678901234567890.10\n}\n",
+                ),
+            ),
+            ("packed", Reply::ok("[1]").gzip()),
+            ("number", typed(b"007", "text/plain")),
+            ("broken", typed(b"{\"a\":\n", "application/json")),
+            ("latin", typed(b"caf\xe9", "text/plain; charset=ISO-8859-1")),
+            ("image", typed(b"\x89PNG\0", "image/png")),
+            ("empty", Reply::ok("")),
+        ],
+    );
+    workspace.batch("in.jsonl").exits(0);
+    let results = by_id(workspace.results());
+    assert_eq!(results["pretty"]["json"]["a"], "x\ny");
+    assert!(workspace.read(RESULTS).contains("123456789012345678901234567890.10"));
+    assert_eq!(results["packed"]["json"], json!([1]));
+    let texts =
+        ["number", "broken", "latin", "empty"].map(|id| results[id]["text"].as_str().unwrap());
+    assert_eq!(texts, ["007", "{\"a\":\n", "café", ""]);
+    assert_eq!(results["image"]["base64"], "iVBORwA=");
+}
+
+#[test]
+fn an_unmet_expectation_fails_the_job_without_a_retry() {
+    let server = Server::start();
+    let bodies = [
+        ("good", r#"{"data": 0}"#),
+        ("html", "<p>Log in"),
+        ("blank", " "),
+        ("other", "{}"),
+        ("none", r#"{"data": []}"#),
+    ];
+    let workspace = answering(&server, bodies.map(|(id, body)| (id, Reply::ok(body))).into());
+    workspace.batch("in.jsonl --expect /data").exits(1);
+    let failures = by_id(workspace.failures());
+    let kinds = ["html", "blank", "other", "none"].map(|id| failures[id]["kind"].as_str().unwrap());
+    assert_eq!(kinds, ["malformed", "empty", "malformed", "empty"]);
+    assert!(failures["html"]["excerpt"].as_str().unwrap().ends_with("<p>Log in"));
+    assert_eq!((workspace.results().len(), server.stats().requests), (1, 5));
+}
+
+#[test]
+fn saved_files_are_whole_distinct_and_inside_their_directory() {
+    let server = Server::start();
+    let long = "x".repeat(900);
+    let ids = ["plain", "../up", "a/b", "a_b", "a?b", "..", &long];
+    let mut replies: Vec<_> = ids.map(|id| (id, Reply::ok(id.to_owned()))).into();
+    replies.push(("cut", Reply::ok("half of it").cut_after(4)));
+    let workspace = answering(&server, replies);
+    workspace.batch("in.jsonl --save out").exits(1);
+    for (id, result) in by_id(workspace.results()) {
+        assert_eq!(workspace.read(result["file"].as_str().unwrap()), id);
+    }
+    assert_eq!(workspace.files("out").len(), ids.len());
+}
+
+#[test]
+fn another_batch_does_not_overwrite_saved_files_unasked() {
+    let server = Server::start();
+    let workspace = answering(&server, vec![("logo", Reply::ok("first"))]);
+    workspace.batch("in.jsonl --save out").exits(0);
+    workspace.batch("in.jsonl --save out").exits(0);
+    workspace.batch("in.jsonl --save out -o other.jsonl").exits(2).says("--fresh");
+    assert_eq!(server.stats().requests, 1);
+    workspace.batch("in.jsonl --save out -o other.jsonl --fresh").exits(0);
+}
+
+#[test]
+fn a_pipe_streams_results_and_keeps_nothing() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 30);
+    assert_each_once(
+        &json_lines(&workspace.script("cat in.txt | doggedly batch -").exits(0).stdout),
+        30,
+    );
+    assert_each_once(&json_lines(&workspace.run("batch in.txt -o -").exits(0).stdout), 30);
+    assert_eq!(workspace.files("."), ["in.txt"]);
+}
+
+#[test]
+fn a_stream_with_a_state_repeats_earlier_results_and_not_their_requests() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 30);
+    assert_each_once(
+        &json_lines(&workspace.batch("in.txt -o - --state s --limit 10").exits(0).stdout),
+        10,
+    );
+    assert_each_once(&json_lines(&workspace.batch("in.txt -o - --state s").exits(0).stdout), 30);
+    assert_eq!(server.stats().requests, 30);
+}
+
+#[test]
+fn a_closed_pipe_stops_the_sending() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 50_000);
+    workspace.script("doggedly batch in.txt -o - -c 4 | head -n 1").exits(0);
+    assert!(server.stats().requests < 25_000);
+}

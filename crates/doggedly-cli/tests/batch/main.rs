@@ -1,0 +1,13 @@
+//! `doggedly batch`, `failed` and `export`, as real processes against real sockets.
+
+mod answers;
+mod commands;
+mod crashes;
+mod halts;
+mod inputs;
+mod limits;
+mod resuming;
+mod scenarios;
+mod secrets;
+mod sending;
+mod workspace;

@@ -1,0 +1,119 @@
+//! Running again: identity, and a results file that is always whole.
+
+use std::fs;
+
+use doggedly_flaky::{Reply, Server};
+use serde_json::json;
+
+use crate::workspace::{RESULTS, STATE, Workspace, wait_until};
+
+#[test]
+fn rows_may_be_added_reordered_and_removed() {
+    let server = Server::start();
+    let urls = |paths: &[&str]| paths.iter().map(|path| server.url(path)).collect::<Vec<_>>();
+    let workspace = Workspace::with_urls(urls(&["/a", "/b", "/b"]));
+    workspace.batch("in.txt -H 'X-Run: 1'").exits(0);
+    workspace.write_lines("in.txt", urls(&["/c", "/b", "/a", "/b", "/b", "/d", "/e"]));
+    workspace
+        .batch("in.txt -H 'X-Run: 2' --limit 2 -c 1")
+        .exits(0)
+        .says("run the same command again");
+    workspace.write_lines("in.txt", urls(&["/c", "/b", "/a", "/b", "/b", "/d"]));
+    workspace.batch("in.txt").exits(0).says("no longer has 1 job");
+    assert_eq!(
+        ["/a", "/b", "/c", "/d", "/e"].map(|path| server.requests(path).len()),
+        [1, 3, 1, 1, 0]
+    );
+    workspace.assert_results_once(6);
+}
+
+#[test]
+fn a_variable_may_change_but_a_template_or_a_known_id_may_not() {
+    let (server, mut workspace) = (Server::start(), Workspace::new());
+    let command = |path: &str| format!("in.csv --id id --url '{}'", server.url(path));
+    workspace.write("in.csv", "id,page\n1,a\n");
+    workspace.set("KEY", "first");
+    workspace.batch(&command("/{page}?key=${KEY}")).exits(0);
+    let results = workspace.read(RESULTS);
+    workspace.set("KEY", "second");
+    workspace.batch(&command("/{page}?key=${KEY}")).exits(0);
+    workspace.batch(&command("/v2/{page}")).exits(2).says("--fresh");
+    workspace.write("in.csv", "id,page\n2,a\n1,b\n");
+    workspace.batch(&command("/{page}?key=${KEY}")).exits(2).says("in.csv: line 3");
+    assert_eq!((server.stats().requests, workspace.read(RESULTS)), (1, results));
+    workspace.batch(&(command("/v2/{page}") + " --fresh")).exits(0);
+    workspace.assert_results_once(2);
+}
+
+#[test]
+fn a_cut_or_deleted_results_file_is_completed_without_a_request() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 50);
+    workspace.batch("in.txt").exits(0);
+    let whole = workspace.read(RESULTS);
+    for length in [0, 3, whole.len() / 2, whole.find('\n').unwrap() + 1, whole.len() - 1] {
+        workspace.write(RESULTS, &whole[..length]);
+        workspace.batch("in.txt").exits(0).says("restored");
+        assert_eq!(workspace.read(RESULTS), whole);
+    }
+    fs::remove_file(workspace.path(RESULTS)).unwrap();
+    workspace.batch("in.txt").exits(0);
+    assert_eq!((workspace.read(RESULTS), server.stats().requests), (whole, 50));
+}
+
+#[test]
+fn an_edited_results_file_is_set_aside_and_written_anew() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 20);
+    workspace.batch("in.txt").exits(0);
+    let whole = workspace.read(RESULTS);
+    let (first, rest) = whole.split_once('\n').unwrap();
+    for (edited, aside) in [(rest.to_owned(), "old"), (format!("{whole}{first}\n"), "old2")] {
+        workspace.write(RESULTS, &edited);
+        workspace.batch("in.txt").exits(0).says("written anew");
+        assert_eq!(workspace.read(RESULTS), whole);
+        assert_eq!(workspace.read(&format!("{RESULTS}.{aside}")), edited);
+    }
+}
+
+#[test]
+fn files_that_are_not_this_batchs_are_left_alone() {
+    let server = Server::start();
+    let workspace = Workspace::with_jobs(&server, 3);
+    workspace.write("notes.txt", "mine");
+    workspace.batch("in.txt -o notes.txt").exits(2).says("--fresh");
+    workspace.batch("in.txt --state notes.txt --fresh").exits(2).says("notes.txt");
+    workspace.batch("in.txt").exits(0);
+    workspace.batch(&format!("in.txt -o notes.txt --state {STATE}")).exits(2);
+    assert_eq!(workspace.read("notes.txt"), "mine");
+
+    let whole = workspace.read(RESULTS);
+    workspace.write("bad.txt", "http://\n");
+    workspace.batch(&format!("bad.txt -o {RESULTS} --fresh")).exits(2);
+    workspace.batch("in.txt").exits(0);
+    fs::remove_file(workspace.path(STATE)).unwrap();
+    workspace.batch("in.txt").exits(2).says("did not write");
+    assert_eq!((workspace.read(RESULTS), server.stats().requests), (whole, 3));
+}
+
+#[test]
+fn a_second_run_is_refused_while_the_failure_queue_can_still_be_read() {
+    let server = Server::start();
+    let workspace = Workspace::with_urls([server.script("/stuck", [Reply::silence()])]);
+    let mut first = workspace.spawn("batch in.txt");
+    wait_until(|| server.stats().requests == 1);
+    let (second, failures) = (workspace.batch("in.txt"), workspace.failures());
+    first.kill().unwrap();
+    first.wait().unwrap();
+    second.exits(2).says("in use");
+    assert_eq!((failures.len(), server.stats().requests), (0, 1));
+}
+
+#[test]
+fn failed_jobs_stay_failed_and_keep_the_exit_status() {
+    let server = Server::start();
+    let workspace = Workspace::with_urls([server.script("/gone", [404, 200])]);
+    workspace.batch("in.txt").exits(1);
+    workspace.batch("in.txt").exits(1);
+    assert_eq!((server.stats().requests, &workspace.summary()["failed"]), (1, &json!(1)));
+}

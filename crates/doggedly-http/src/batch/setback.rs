@@ -1,0 +1,52 @@
+//! The ways in which a try falls short.
+
+use std::error::Error;
+use std::io;
+
+use doggedly_core::{Failure, Kind, Sent};
+
+/// Why a try brought no result.
+pub(super) enum Setback {
+    Transport(reqwest::Error),
+    TimedOut,
+    /// An answer came, and it will not do.
+    Refused(Box<Refusal>),
+    /// The body could not be saved.
+    Disk(io::Error),
+}
+
+/// A failed try, before anything in it is redacted.
+pub(super) struct Refusal {
+    pub failure: Failure,
+    pub why: String,
+    pub body: Vec<u8>,
+}
+
+impl Setback {
+    /// An answer of this kind, and what is wrong with it.
+    pub fn answer(kind: Kind, why: impl ToString, body: Vec<u8>) -> Self {
+        let failure = Failure::of(kind).with_sent(Sent::Yes);
+        Self::Refused(Box::new(Refusal { failure, why: why.to_string(), body }))
+    }
+
+    /// The failure of the try, or else the error that ends the run.
+    pub fn into_refusal(self) -> io::Result<Refusal> {
+        let (failure, why) = match self {
+            Self::Refused(refusal) => return Ok(*refusal),
+            Self::Disk(error) => return Err(error),
+            Self::TimedOut => {
+                (Failure::of(Kind::ReadTimeout), "no whole answer came in time".into())
+            }
+            Self::Transport(error) => {
+                // The outer errors name the library's layers; the innermost names the cause.
+                let causes =
+                    std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+                (
+                    doggedly::reqwest::failure(&error),
+                    causes.last().map(ToString::to_string).unwrap_or_default(),
+                )
+            }
+        };
+        Ok(Refusal { failure, why, body: Vec::new() })
+    }
+}

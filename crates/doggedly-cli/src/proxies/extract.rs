@@ -4,7 +4,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use doggedly_http::proxy::{ExtractionSummary, Extractor, Halt, Source, Stockpile};
+use doggedly_http::proxy::{ExtractionSummary, Extractor, Source, Stockpile};
 use serde::Serialize;
 
 use super::{describe_extraction, with_suffix};
@@ -76,7 +76,7 @@ struct Summary<'a> {
     proxies: usize,
     /// Of those, the ones that were there before this run.
     kept: usize,
-    halted: Option<&'a Halt>,
+    halted: bool,
     extraction: &'a ExtractionSummary,
 }
 
@@ -111,8 +111,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     if extraction.jobs > 0 {
         say(&describe_extraction(&extraction));
     }
-    let halted = extraction.halted.as_ref();
-    if let Some(halt) = halted {
+    let halted = extraction.halted;
+    if let Some(halt) = &extraction.halt {
         say(&halt.to_string());
     }
     if file.is_some() && proxies < wanted {
@@ -121,10 +121,10 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let logged =
         log.map_or(Ok(()), |log| log.flush()).inspect_err(|error| say(&error.to_string())).is_ok();
     let summary = Summary { wanted, proxies, kept, halted, extraction: &extraction };
-    let delivered = args.summary.deliver(&summary, halted.is_some());
+    let delivered = args.summary.deliver(&summary, halted);
     Ok(match signal {
         Some(status) => status,
-        None if halted.is_some() => exit::HALTED,
+        None if halted => exit::HALTED,
         None if logged && delivered => exit::DONE,
         None => exit::FAILED,
     })

@@ -59,7 +59,7 @@ pub fn describe(summary: &PoolSummary) -> Vec<String> {
     let extraction = summary.extraction.as_ref().filter(|extraction| extraction.jobs > 0);
     // With no exit left, the batch's own halt has said why.
     let halt = extraction
-        .and_then(|extraction| extraction.halted.as_ref())
+        .and_then(|extraction| extraction.halt.as_ref())
         .filter(|_| summary.exits.healthy > 0);
     [exits, extraction.map(describe_extraction), halt.map(ToString::to_string)]
         .into_iter()

@@ -37,3 +37,7 @@ pub enum OpenError {
     #[error("cannot start the proxy pool: {0}")]
     System(#[from] std::io::Error),
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/proxies.md")]
+struct Manual;

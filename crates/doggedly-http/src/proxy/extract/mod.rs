@@ -113,8 +113,10 @@ impl Extractor {
 
     /// Stops for this reason, unless it has already for another.
     pub(super) fn halt(&self, halt: Halt) {
-        self.books().summary.halted.get_or_insert(halt);
         self.stop();
+        let summary = &mut self.books().summary;
+        summary.halted = true;
+        summary.halt.get_or_insert(halt);
     }
 
     pub(super) fn source(&self) -> &Source {

@@ -33,8 +33,10 @@ pub struct ExtractionSummary {
     pub kinds: BTreeMap<Kind, u64>,
     /// Exits received, duplicates included: what `max_extracted` limits.
     pub extracted: u64,
-    /// Why extraction stopped, if it did.
-    pub halted: Option<Halt>,
+    /// Whether extraction halted.
+    pub halted: bool,
+    /// If so, why.
+    pub halt: Option<Halt>,
 }
 
 /// The tries since failures last became too frequent.

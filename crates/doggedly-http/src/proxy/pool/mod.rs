@@ -284,7 +284,7 @@ impl Shared {
                         Dry::NothingNew => extractor.halt(Halt::nothing_new()),
                         Dry::Halted => {}
                     }
-                    extractor.summary().halted
+                    extractor.summary().halt
                 });
                 let error = NoExit::explain(&outage, &state.roster, halt.as_ref());
                 // Whoever mends the account and runs again must not be handed the same logins.

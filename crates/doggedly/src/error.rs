@@ -133,6 +133,11 @@ impl<E, T> Error<E, T> {
         self.gave_up.attempts
     }
 
+    /// The reason, kind and count together, without the caller's error.
+    pub fn why(&self) -> GaveUp {
+        self.gave_up
+    }
+
     /// The error of the last try that finished, if it had one.
     pub fn last_error(&self) -> Option<&E> {
         match &self.last {

@@ -1,4 +1,28 @@
 //! Retries that finish the job and never make the outage worse.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> anyhow::Result<()> {
+//! use std::time::Duration;
+//! use doggedly::{Policy, Upstream};
+//!
+//! let policy = Policy::new().attempts(5).deadline(Duration::from_secs(20));
+//! let config = policy.retry(|| std::fs::read("Cargo.toml")).call()?;
+//!
+//! let disk = Upstream::builder("disk").rate("50/s").build()?;
+//! let config = policy.retry(|| tokio::fs::read("Cargo.toml")).upstream(&disk).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | say how often and how long | [`Policy`] |
+//! | say what is retried; add a fallback, hooks or a hedge | [`Retry`], [`classify`], [`Again`] |
+//! | learn why a call stopped | [`Error`] |
+//! | share a budget, a breaker and a rate between calls | [`Upstream`] |
+//! | retry a whole function | the attribute `retry` |
+//! | retry HTTP requests | the modules `reqwest` and `tower`, behind features |
+//! | test without waiting | [`testing`] |
+//! | write a driver of your own | [`engine`], [`clock`] |
 
 mod classify;
 pub mod clock;
@@ -16,6 +40,8 @@ mod retry;
 #[cfg(feature = "redis")]
 pub mod shared;
 pub mod testing;
+#[cfg(feature = "tower")]
+pub mod tower;
 mod upstream;
 
 pub use classify::{AnyError, classify};
@@ -25,6 +51,8 @@ pub use doggedly_core::{
     Allowance, Attempts, Cause, DatabaseCode, Failure, Hints, Jitter, Kind, PolicyError, Rate,
     Reason, Redactor, Sent, Work,
 };
+#[cfg(feature = "macros")]
+pub use doggedly_macros::retry;
 pub use driver::scope::remaining;
 pub use error::{Again, Error, GaveUp};
 pub use hedge::Hedge;
@@ -34,3 +62,41 @@ pub use policy::{Policy, Schedule};
 pub use retry::RetryFuture;
 pub use retry::{Event, Outcome, Retry, Rules, Tries};
 pub use upstream::{Upstream, UpstreamBuilder, UpstreamError};
+
+/// What the code that `#[retry]` writes relies on.
+#[doc(hidden)]
+pub mod __private {
+    #[diagnostic::on_unimplemented(
+        message = "#[retry] needs a function that returns a `Result`, not `{Self}`"
+    )]
+    pub trait IsResult {
+        type Value;
+        type Error;
+    }
+
+    impl<T, E> IsResult for Result<T, E> {
+        type Value = T;
+        type Error = E;
+    }
+
+    pub fn policy(settings: &[(&str, &str)]) -> crate::Policy {
+        let set = |policy: crate::Policy, (key, value): &(&str, &str)| policy.set(key, value);
+        settings.iter().try_fold(crate::Policy::new(), set).expect("checked at compile time")
+    }
+}
+
+/// The manual's examples.
+#[cfg(all(
+    doctest,
+    feature = "reqwest-middleware",
+    feature = "tower",
+    feature = "redis",
+    feature = "rusqlite"
+))]
+#[doc = include_str!("../../../docs/records.md")]
+#[doc = include_str!("../../../docs/rust.md")]
+#[doc = include_str!("../../../docs/rust-databases.md")]
+#[doc = include_str!("../../../docs/rust-hedging.md")]
+#[doc = include_str!("../../../docs/rust-http.md")]
+#[doc = include_str!("../../../docs/rust-redis.md")]
+mod manual {}

@@ -19,6 +19,21 @@ pub fn classify(error: &(dyn Error + 'static)) -> Failure {
     Failure { gave_up: chain(error).find_map(crate::error::reason_in), ..failure }
 }
 
+/// Describes an error with the caller's own reading of it, and their wish to retry it, on top.
+pub(crate) fn overrule(
+    error: Option<&DynError>,
+    own: Option<Failure>,
+    wanted: Option<bool>,
+) -> Failure {
+    let built_in = error.map_or(Failure::of(Kind::Other), classify);
+    let failure = own.unwrap_or(built_in);
+    Failure {
+        wanted: wanted.or(failure.wanted),
+        gave_up: failure.gave_up.or(built_in.gave_up),
+        ..failure
+    }
+}
+
 fn recognise(error: &DynError) -> Option<Failure> {
     let readers: &[fn(&DynError) -> Option<Failure>] = &[
         crate::error::recognise,

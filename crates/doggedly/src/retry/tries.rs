@@ -8,7 +8,7 @@ use crate::classify::DynError;
 use crate::driver::{Detail, Run, blocking_now};
 use crate::engine::Tick;
 use crate::error::Last;
-use crate::{Error, Failure, GaveUp, Hints, Kind};
+use crate::{Error, Failure, GaveUp, Hints, Kind, Reason};
 
 /// A retry loop that you drive. Each step waits its turn, makes one try, and gives the call's
 /// result if that was the last.
@@ -102,13 +102,8 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
 
     #[cold]
     pub(super) fn read(&mut self, error: &E) -> Failure {
-        let built_in = (self.as_error)(error).map_or(Failure::of(Kind::Other), crate::classify);
-        let failure = self.rules.judge_error(error).unwrap_or(built_in);
-        Failure {
-            wanted: self.rules.wants(error).or(failure.wanted),
-            gave_up: failure.gave_up.or(built_in.gave_up),
-            ..failure
-        }
+        let (own, wanted) = (self.rules.judge_error(error), self.rules.wants(error));
+        crate::classify::overrule((self.as_error)(error), own, wanted)
     }
 
     #[cold]
@@ -132,7 +127,11 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
                 self.rules.hear(&Event { attempt, kind: Some(kind), error, wait, reason: None });
                 None
             }
-            Err(gave_up) => Some(self.give_up(gave_up, value)),
+            Err(gave_up) => {
+                // An earlier refusal would suggest that nothing was done.
+                self.last_error.take_if(|_| was_cut && gave_up.reason == Reason::Unsafe);
+                Some(self.give_up(gave_up, value))
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use crate::{clock, idempotency};
 /// About how often the picture is refreshed while the upstream is in use.
 const HEARTBEAT: Duration = Duration::from_millis(25);
 /// After this long without a call, Redis is left alone until the next one.
-const IDLE: Duration = Duration::from_secs(2);
+pub(super) const IDLE: Duration = Duration::from_secs(2);
 const RECONNECT: Duration = Duration::from_millis(250);
 /// A slot is void this long after its time, or late callers would bunch up.
 pub(super) const STALE: Duration = Duration::from_millis(50);
@@ -193,7 +193,8 @@ impl Link {
     fn next_exchange(&self, beat: Duration) -> Option<(News, usize, bool)> {
         let quiet = |state: &mut State| !state.ended && (state.away || !state.urgent);
         let idle = |state: &mut State| {
-            !state.ended && !state.urgent && clock::now() - state.last_used > IDLE
+            let has_business = state.ended || state.urgent || state.news != News::default();
+            !has_business && clock::now() - state.last_used > IDLE
         };
         let state = self.state();
         let beat = if state.away { RECONNECT } else { beat };

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use link::{Link, STALE, State};
+use link::{IDLE, Link, STALE, State};
 use server::{News, Server};
 
 use crate::engine::{self, Call, Step, Tick};
@@ -142,11 +142,11 @@ impl Shared {
     /// What the shared state has against a try now.
     fn delay(&self, link: &Arc<Link>, place: &mut Option<Place>, now: Tick) -> Option<Delay> {
         let mut state = link.state();
-        state.last_used = now;
+        let was_idle = now - std::mem::replace(&mut state.last_used, now) > IDLE;
         let alone = state.away || state.rejoining;
         let is_fresh = state.away || now - state.heard <= FRESH;
         let is_held = self.impose(&mut state, alone.then(|| link.members.load(Relaxed)), now);
-        if !is_fresh {
+        if was_idle || !is_fresh {
             link.hurry(&mut state);
         }
         if is_fresh && (alone || is_held || self.0.server.interval.is_zero()) {

@@ -1,0 +1,101 @@
+//! Making a client whose redirects and hidden retries cannot get behind the resend rule.
+
+use std::fmt;
+
+use reqwest::{Client, ClientBuilder, redirect};
+use reqwest_middleware::ClientWithMiddleware;
+
+use super::{RetryMiddleware, hops};
+use crate::{Origins, Policy, Upstream, engine};
+
+/// Sets up a reqwest client that retries.
+///
+/// It takes the client's builder rather than the client, because the resend rule has to see every
+/// redirect: a POST that was answered with one has been delivered, whatever happens next.
+#[must_use]
+pub struct Retry {
+    policy: engine::Policy,
+    upstream: Option<Upstream>,
+    redirects: redirect::Policy,
+}
+
+impl Retry {
+    /// Retries by this policy, with a budget and a pacer for each origin.
+    #[track_caller]
+    pub fn new(policy: Policy) -> Retry {
+        Retry { policy: policy.into(), upstream: None, redirects: redirect::Policy::default() }
+    }
+
+    /// Puts every try through this upstream's guards, in place of those for each origin.
+    pub fn upstream(self, upstream: &Upstream) -> Retry {
+        Retry { upstream: Some(upstream.clone()), ..self }
+    }
+
+    /// Which redirects to follow. Give it here instead of to the client's builder.
+    pub fn redirect(self, redirects: redirect::Policy) -> Retry {
+        Retry { redirects, ..self }
+    }
+
+    /// Builds the client. Middleware added to it later runs once for each try.
+    pub fn client(self, builder: ClientBuilder) -> Result<ClientWithMiddleware, SetupError> {
+        let (client, middleware) = self.parts(builder)?;
+        Ok(reqwest_middleware::ClientBuilder::new(client).with(middleware).build())
+    }
+
+    /// Builds the client and its middleware apart, for a stack with other middleware outside this
+    /// one. They belong together: with another client the middleware cannot see redirects.
+    pub fn parts(
+        self,
+        mut builder: ClientBuilder,
+    ) -> Result<(Client, RetryMiddleware), SetupError> {
+        // `Debug` is the only way to learn what the caller has set.
+        let given = format!("{builder:?}");
+        if given.contains("redirect_policy: ") {
+            return Err(SetupError::RedirectPolicy);
+        }
+        if !given.contains("connect_timeout: ") {
+            builder = builder.connect_timeout(self.policy.connect_timeout());
+        }
+        let builder =
+            builder.redirect(hops::recording(self.redirects)).retry(reqwest::retry::never());
+        let client = builder.build().map_err(SetupError::Client)?;
+        let middleware = RetryMiddleware {
+            policy: self.policy,
+            upstream: self.upstream,
+            origins: Origins::default(),
+            has_own_timeout: given.contains(" timeout: ")
+                || format!("{client:?}").contains("read_timeout: "),
+        };
+        Ok((client, middleware))
+    }
+}
+
+/// Why a retrying client could not be built.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum SetupError {
+    /// The builder has a redirect policy, which would be lost.
+    RedirectPolicy,
+    /// reqwest refused the builder.
+    Client(reqwest::Error),
+}
+
+impl fmt::Display for SetupError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            SetupError::RedirectPolicy => {
+                "the client's builder has a redirect policy; give it to Retry::redirect instead"
+            }
+            SetupError::Client(_) => "the HTTP client could not be built",
+        })
+    }
+}
+
+impl std::error::Error for SetupError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            SetupError::RedirectPolicy => None,
+            SetupError::Client(error) => Some(error),
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! A tower layer that retries requests.
+//!
+//! Every try waits for the inner service to be ready, and none holds that readiness through a
+//! backoff. The first try uses the readiness that the caller saw, so backpressure still works.
+
+use std::borrow::Cow;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::classify::DynError;
+use crate::driver::{Detail, Run, async_now};
+use crate::error::Last;
+pub use crate::http::Idempotent;
+use crate::{Error, Failure, GaveUp, Hints, Kind, Origins, Policy, Sent, Upstream, Work, engine};
+
+/// The error type of tower's own middleware.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+type Rule<T> = Arc<dyn Fn(&BoxError) -> T + Send + Sync>;
+
+/// Retries the requests of a service. Both must be `Clone`.
+#[derive(Clone)]
+pub struct RetryLayer<P> {
+    policy: engine::Policy,
+    upstream: Option<Upstream>,
+    when: Option<Rule<bool>>,
+    classify: Option<Rule<Option<Failure>>>,
+    protocol: P,
+}
+
+impl RetryLayer<Http> {
+    /// For a service that sends `http::Request`s: with the resend rule, idempotency keys,
+    /// statuses, `Retry-After`, and guards for each origin.
+    ///
+    /// A call that ends on a status gives that response, with a [`GaveUp`] in its extensions.
+    /// Bodies are left unread, and `read_timeout` is the time until the response's head. Put a layer that follows redirects outside this one.
+    #[track_caller]
+    pub fn http(policy: Policy) -> Self {
+        RetryLayer::new(policy, Http(Arc::default()))
+    }
+}
+
+impl RetryLayer<Plain> {
+    /// For any other service. Its errors are judged, and its requests are taken to be safe to
+    /// send twice unless the policy says otherwise.
+    #[track_caller]
+    pub fn plain(policy: Policy) -> Self {
+        RetryLayer::new(policy, Plain)
+    }
+}
+
+impl<P> RetryLayer<P> {
+    #[track_caller]
+    fn new(policy: Policy, protocol: P) -> Self {
+        RetryLayer { policy: policy.into(), upstream: None, when: None, classify: None, protocol }
+    }
+
+    /// Puts every try through this upstream's guards, in place of those for each origin.
+    #[must_use]
+    pub fn upstream(self, upstream: &Upstream) -> Self {
+        Self { upstream: Some(upstream.clone()), ..self }
+    }
+
+    /// Retries the errors that `worth_it` accepts, and no others. It cannot override `unsafe`.
+    #[must_use]
+    pub fn when(self, worth_it: impl Fn(&BoxError) -> bool + Send + Sync + 'static) -> Self {
+        Self { when: Some(Arc::new(worth_it)), ..self }
+    }
+
+    /// Says what an error means. Where it returns `None`, the built-in classifier decides.
+    #[must_use]
+    pub fn classify(
+        self,
+        classify: impl Fn(&BoxError) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Self {
+        Self { classify: Some(Arc::new(classify)), ..self }
+    }
+
+    fn read(&self, error: &BoxError) -> Failure {
+        let own = self.classify.as_ref().and_then(|classify| classify(error));
+        crate::classify::overrule(Some(&**error), own, self.when.as_ref().map(|when| when(error)))
+    }
+}
+
+impl<S, P: Clone> Layer<S> for RetryLayer<P> {
+    type Service = Retry<S, P>;
+
+    fn layer(&self, inner: S) -> Retry<S, P> {
+        Retry { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+/// A service whose requests are retried; see [`RetryLayer`].
+#[derive(Clone)]
+pub struct Retry<S, P> {
+    inner: S,
+    layer: Arc<RetryLayer<P>>,
+}
+
+impl<S, P, Request> Service<Request> for Retry<S, P>
+where
+    S: Service<Request, Error: Into<BoxError>, Future: Send, Response: Send>
+        + Clone
+        + Send
+        + 'static,
+    P: Protocol<Request, S::Response> + Send + Sync + 'static,
+    Request: Clone + Send + 'static,
+{
+    type Response = S::Response;
+    type Error = Error<BoxError>;
+    type Future = Pin<Box<dyn Future<Output = Result<S::Response, Self::Error>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        // A service that fails to get ready is done for.
+        self.inner.poll_ready(context).map_err(|error| {
+            let reason = crate::Reason::Permanent;
+            ending(
+                GaveUp { reason, kind: None, attempts: 0, binds_outer: false },
+                Some(error.into()),
+            )
+        })
+    }
+
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        // The instance that was found ready goes with the request; a clone would not be ready.
+        let unready = self.inner.clone();
+        let mut service = std::mem::replace(&mut self.inner, unready);
+        let layer = Arc::clone(&self.layer);
+        Box::pin(async move {
+            let RetryLayer { policy, upstream, protocol, .. } = &*layer;
+            let by_origin = if upstream.is_none() { protocol.upstream(&request) } else { None };
+            let (endpoint, work) = protocol.prepare(policy, &mut request);
+            let mut run = Run::new(policy, upstream.as_ref().or(by_origin.as_ref()), &endpoint);
+            if let Some(work) = work {
+                run.set_work(work);
+            }
+            let mut last = None;
+            loop {
+                if let Err(gave_up) = run.ready().await {
+                    return Err(ending(gave_up, last));
+                }
+                if let Some(work) = work {
+                    run.expose(work);
+                }
+                let (is_first, copy, mut sent) =
+                    (run.call.attempts() == 1, request.clone(), Sent::No);
+                let mut is_broken = false;
+                let attempt = async {
+                    if !is_first {
+                        let readiness = poll_fn(|context| service.poll_ready(context)).await;
+                        readiness.map_err(Into::into).inspect_err(|_| is_broken = true)?;
+                    }
+                    sent = Sent::Maybe;
+                    let response = service.call(copy);
+                    match work.map(|work| policy.read_timeout(work)) {
+                        Some(silence) => tokio::time::timeout(silence, response).await?,
+                        None => response.await,
+                    }
+                    .map_err(Into::into)
+                };
+                let (failure, response, error) = match run.attempt(attempt).await {
+                    Some(Ok(response)) => match protocol.judge(policy, &response) {
+                        Ok(hints) => {
+                            run.succeeded(&hints, async_now);
+                            return Ok(response);
+                        }
+                        Err(failure) => (failure, Some(response), None),
+                    },
+                    Some(Err(error)) if is_broken => (
+                        layer.read(&error).with_sent(Sent::No).with_wanted(false),
+                        None,
+                        Some(error),
+                    ),
+                    Some(Err(error)) => (layer.read(&error), None, Some(error)),
+                    None => (Failure::of(Kind::ReadTimeout).with_sent(sent), None, None),
+                };
+                let detail = Detail::of(error.as_deref().map(|error| error as &DynError));
+                let verdict = run.failed(failure, detail, async_now());
+                last = error;
+                match (verdict, response) {
+                    (Ok(_), _) => {}
+                    (Err(gave_up), Some(response)) => {
+                        return Ok(protocol.explain(response, gave_up));
+                    }
+                    (Err(gave_up), None) => return Err(ending(gave_up, last)),
+                }
+            }
+        })
+    }
+}
+
+fn ending(gave_up: GaveUp, last: Option<BoxError>) -> Error<BoxError> {
+    let last = last.map_or(Last::Nothing, Last::Error);
+    Error { gave_up, last, as_error: |error| Some(&**error) }
+}
+
+/// The kind of [`RetryLayer`] that knows nothing of its requests and responses.
+#[derive(Clone, Copy, Debug)]
+pub struct Plain;
+
+/// The kind of [`RetryLayer`] that knows HTTP.
+#[derive(Clone, Debug)]
+pub struct Http(Arc<Origins<Upstream>>);
+
+use sealed::Protocol;
+
+mod sealed {
+    use super::*;
+
+    /// What the layer can see in requests and responses.
+    pub trait Protocol<Request, Response> {
+        fn upstream(&self, _: &Request) -> Option<Upstream> {
+            None
+        }
+
+        /// The request's endpoint, and what the resend rule needs to know of it.
+        fn prepare(
+            &self,
+            _: &engine::Policy,
+            _: &mut Request,
+        ) -> (Cow<'static, str>, Option<Work>) {
+            (Cow::Borrowed(""), None)
+        }
+
+        fn judge(&self, _: &engine::Policy, _: &Response) -> Result<Hints, Failure> {
+            Ok(Hints::default())
+        }
+
+        fn explain(&self, response: Response, _: GaveUp) -> Response {
+            response
+        }
+    }
+}
+
+impl<Request, Response> Protocol<Request, Response> for Plain {}
+
+impl<A, B> Protocol<http::Request<A>, http::Response<B>> for Http {
+    fn upstream(&self, request: &http::Request<A>) -> Option<Upstream> {
+        let (scheme, host) = request.uri().scheme_str().zip(request.uri().host())?;
+        let port = request.uri().port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
+        Some(self.0.get(&format!("{scheme}://{host}:{port}")))
+    }
+
+    fn prepare(
+        &self,
+        policy: &engine::Policy,
+        request: &mut http::Request<A>,
+    ) -> (Cow<'static, str>, Option<Work>) {
+        let (method, marked) = (request.method().clone(), request.extensions().get().copied());
+        let work = crate::http::prepare(policy, &method, request.headers_mut(), marked);
+        (request.uri().to_string().into(), Some(work))
+    }
+
+    fn judge(
+        &self,
+        policy: &engine::Policy,
+        response: &http::Response<B>,
+    ) -> Result<Hints, Failure> {
+        let (status, headers) = (response.status(), response.headers());
+        if policy.is_failure(status.as_u16()) {
+            return Err(crate::http::status_failure(status, headers, &[]));
+        }
+        Ok(crate::http::hints(status, headers))
+    }
+
+    fn explain(&self, mut response: http::Response<B>, gave_up: GaveUp) -> http::Response<B> {
+        response.extensions_mut().insert(gave_up);
+        response
+    }
+}

@@ -1,0 +1,14 @@
+//! The Rust API, as its users see it.
+
+mod attribute;
+mod calls;
+mod databases;
+mod hedging;
+mod middleware;
+mod nesting;
+mod observing;
+mod scenarios;
+mod shared;
+mod support;
+mod tower;
+mod upstreams;

@@ -1,0 +1,93 @@
+use std::future::pending;
+use std::io::{self, ErrorKind};
+
+use doggedly::testing::no_wait;
+use doggedly::{Reason, remaining};
+use tokio::time::Instant;
+
+use crate::support::{Counter, brisk, exact, reset, secs};
+
+#[test]
+fn tries_do_not_multiply_even_if_the_inner_error_is_unwrapped() {
+    no_wait(|| {
+        let (policy, work) = (exact(), Counter::default());
+        let inner = || policy.retry(|| work.never()).call();
+        assert_eq!(policy.retry(inner).call().unwrap_err().reason(), Reason::Attempts);
+        assert_eq!(work.count(), 4);
+        policy.retry(|| inner().map_err(doggedly::Error::into_inner)).call().unwrap_err();
+        assert_eq!(work.count(), 8);
+    });
+}
+
+#[test]
+fn tries_do_not_multiply_across_threads() {
+    let inner = || -> anyhow::Result<()> { Ok(brisk().retry(reset).call()?) };
+    let error = brisk().retry(|| std::thread::spawn(inner).join().unwrap()).call().unwrap_err();
+    assert_eq!((error.reason(), error.attempts()), (Reason::Attempts, 1));
+}
+
+#[test]
+fn a_later_failure_of_another_kind_is_still_retried() {
+    let policy = exact();
+    let work = || {
+        let _optional = policy.retry(reset::<()>).call();
+        Err::<(), io::Error>(ErrorKind::TimedOut.into())
+    };
+    assert_eq!(no_wait(|| policy.retry(work).call()).unwrap_err().attempts(), 4);
+}
+
+#[test]
+fn an_outer_rule_may_ask_for_more_tries_but_not_for_unsafe_ones() {
+    no_wait(|| {
+        let (outer, work) = (exact().attempts(2), Counter::default());
+        outer.retry(|| exact().retry(|| work.never()).call()).when(|_| true).call().unwrap_err();
+        assert_eq!(work.count(), 8);
+        let once = || exact().idempotent(false).retry(|| work.never()).call().map_err(|_| "mapped");
+        assert_eq!(outer.retry(once).when(|_| true).call().unwrap_err().reason(), Reason::Unsafe);
+        assert_eq!(work.count(), 9);
+    });
+}
+
+#[test]
+fn an_outer_deadline_binds_the_inner_policy() {
+    no_wait(|| {
+        let work = Counter::default();
+        let inner = || {
+            assert!(remaining().unwrap() <= secs(500));
+            exact()
+                .wait(secs(100))
+                .max_wait(secs(900))
+                .deadline(secs(9000))
+                .retry(|| work.never())
+                .call()
+        };
+        exact().attempts(1).deadline(secs(500)).retry(inner).call().unwrap_err();
+        assert_eq!((work.count(), remaining()), (3, None));
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_attempt_timeout_retries_what_it_cut() {
+    let (outer, inner, start) =
+        (exact().attempts(2).attempt_timeout(secs(10)), exact(), Instant::now());
+    let hang = || inner.retry(pending::<io::Result<()>>).into_future();
+    assert_eq!(outer.retry(hang).await.unwrap_err().attempts(), 2);
+    assert_eq!(start.elapsed().as_secs(), 21);
+}
+
+#[tokio::test(start_paused = true)]
+async fn unsafe_work_that_is_cut_from_outside_is_not_repeated() {
+    let (outer, once) = (exact(), exact().idempotent(false));
+    let cut = || tokio::time::timeout(secs(1), once.retry(pending::<io::Result<()>>));
+    let error = outer.retry(cut).await.unwrap_err();
+    assert_eq!((error.reason(), error.attempts()), (Reason::Unsafe, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_side_by_side_keep_their_deadlines_apart() {
+    let (hurried, patient) = (exact().deadline(secs(1)), exact());
+    let work = Counter::default();
+    let hang = hurried.retry(pending::<io::Result<()>>).into_future();
+    let (cut, done) = tokio::join!(hang, patient.retry(|| async { work.after(3) }).into_future());
+    assert_eq!((cut.unwrap_err().reason(), done.unwrap()), (Reason::Deadline, 4));
+}

@@ -1,0 +1,62 @@
+use std::cell::Cell;
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use doggedly::{Jitter, Policy};
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub const fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// The defaults without jitter: waits of 1, 2 and 4 seconds.
+pub fn exact() -> Policy {
+    Policy::new().jitter(Jitter::None)
+}
+
+/// Waits too short to matter on the real clock.
+pub fn brisk() -> Policy {
+    exact().wait(ms(1))
+}
+
+pub fn reset<T>() -> io::Result<T> {
+    Err(ErrorKind::ConnectionReset.into())
+}
+
+/// Work that counts its tries.
+#[derive(Default)]
+pub struct Counter(Cell<u32>);
+
+impl Counter {
+    pub fn count(&self) -> u32 {
+        self.0.get()
+    }
+
+    pub fn next(&self) -> u32 {
+        self.0.set(self.0.get() + 1);
+        self.0.get()
+    }
+
+    /// Fails in a transient way `failures` times, and then gives the try's number.
+    pub fn after(&self, failures: u32) -> io::Result<u32> {
+        Some(self.next()).filter(|number| *number > failures).map_or_else(reset, Ok)
+    }
+
+    pub fn never(&self) -> io::Result<u32> {
+        self.after(u32::MAX)
+    }
+}
+
+pub fn builder() -> reqwest::ClientBuilder {
+    #[allow(deprecated, reason = "any provider will do here")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().tls_certs_only([])
+}
+
+pub fn postgres_url() -> String {
+    std::env::var("DOGGEDLY_TEST_POSTGRES")
+        .expect("this test needs PostgreSQL: run it under scripts/services")
+}

@@ -102,6 +102,23 @@ async fn an_exit_keeps_its_connection_and_sees_only_its_own_password() {
 }
 
 #[tokio::test]
+async fn connections_are_kept_for_only_so_many_hosts() {
+    let (fleet, target) = (Fleet::start(), Server::start());
+    let pool = pool(&[&fleet.add(None)], "http", &target);
+    let url = |host| {
+        Url::parse(&target.url("/").replace("127.0.0.1", &format!("host{host}.test"))).unwrap()
+    };
+    get(&pool, url(0).as_str()).await;
+    let mut clients = Vec::new();
+    for host in (0..200).chain([0]) {
+        clients.push(std::ptr::from_ref(pool.take(Need::to(&url(host))).await.unwrap().client()));
+    }
+    assert_ne!(clients[0], clients[199]);
+    assert_eq!(clients[0], clients[200]);
+    assert_eq!(get(&pool, url(199).as_str()).await.0, Some(200));
+}
+
+#[tokio::test]
 async fn a_socks_proxy_looks_up_the_name() {
     let (fleet, target) = (Fleet::start(), Server::start());
     let pool = pool(&[&fleet.add(LOGIN)], "socks5", &target);

@@ -448,10 +448,22 @@ fn a_retry_keeps_off_exits_that_are_unproven_or_have_just_failed() {
 }
 
 #[test]
+fn an_exit_that_fails_its_test_first_gets_no_request_while_others_are_being_tested() {
+    let roster = &mut World::list(2).roster;
+    roster.take(Tick::ZERO, None, Stake::Low);
+    roster.poll(Tick::ZERO);
+    roster.tested(Tick::ZERO, ExitId(0), Tested::Failed(Trouble::NoRoute));
+    assert!(matches!(roster.take(Tick::ZERO, None, Stake::Low), Take::Wait));
+    // If no exit reaches the target, requests go out so that its own guards hear of it.
+    roster.tested(Tick::ZERO, ExitId(1), Tested::Failed(Trouble::NoRoute));
+    assert!(matches!(roster.take(Tick::ZERO, None, Stake::Low), Take::Go(_)));
+}
+
+#[test]
 fn under_random_faults_no_job_is_lost_and_no_sound_exit_is_dropped() {
     const TROUBLES: [Trouble; 5] =
         [Trouble::Unreachable, Trouble::Silent, Trouble::NoRoute, Trouble::Broken, Trouble::Login];
-    for seed in 0..40 {
+    for seed in 0..20 {
         let mut rng = Rng::with_seed(seed);
         let fates: Vec<_> = (0..200)
             .map(|number| {

@@ -35,7 +35,7 @@ fn poll(shared: &Arc<Shared>, purchases: &mut JoinSet<()>) -> bool {
     for action in state.roster.poll(now) {
         let shared = shared.clone();
         match action {
-            Action::Close(id) => drop(state.handles.remove(&id)),
+            Action::Close(id) => drop(state.open.remove(&id)),
             Action::Extract(count) => drop(purchases.spawn(buy(shared, count))),
             Action::Test(id, target) => {
                 let proxy = state.roster.exit(id).proxy.clone();

@@ -1,29 +1,16 @@
 //! One exit, lent for one request, and whose fault it is if that request fails.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use doggedly::clock;
 use doggedly_core::{Cause, Failure, Kind, Sent};
 use http::StatusCode;
 
 use super::Shared;
-use crate::client::{ClientOptions, Via};
-use crate::proxy::address::{Exit, Proxy, Scheme};
+use super::handle::Handle;
+use crate::proxy::address::Proxy;
 use crate::proxy::roster::{Ticket, Trouble};
-
-/// What the leases of one exit share.
-pub(super) struct Handle {
-    exit: Exit,
-    label: String,
-    client: OnceLock<reqwest::Client>,
-}
-
-impl Handle {
-    pub fn new(exit: Exit) -> Self {
-        Self { label: exit.proxy.label(), exit, client: OnceLock::new() }
-    }
-}
 
 /// Whose doing the end of a request was.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +29,7 @@ pub struct Lease {
     pub(super) shared: Arc<Shared>,
     pub(super) handle: Arc<Handle>,
     pub(super) ticket: Option<Ticket>,
+    pub(super) keep_alive: bool,
 }
 
 impl Lease {
@@ -63,22 +51,7 @@ impl Lease {
     /// A client that sends everything through this exit and keeps its connections between leases.
     /// It neither retries nor follows redirects.
     pub fn client(&self) -> &reqwest::Client {
-        self.handle.client.get_or_init(|| {
-            let mut proxy = self.proxy().clone();
-            // Looking names up here would be traffic that goes direct.
-            if proxy.scheme == Scheme::Socks5 {
-                proxy.scheme = Scheme::Socks5h;
-            }
-            let via = Via::Proxy(proxy.url().parse().expect("a proxy's parts were checked"));
-            let options = ClientOptions { via, ..self.shared.client.clone() };
-            options.build().expect("the same options built a client when the pool was opened")
-        })
-    }
-
-    /// `text` without the source's keys or any exit's password.
-    pub fn redact(&self, text: &str) -> String {
-        let redactor = self.shared.state().redactor.clone();
-        redactor.known(text).into_owned()
+        self.handle.client(&self.shared.client, self.keep_alive)
     }
 
     /// A whole answer came, with this status. A 403 or a 429 shows that the exit works.

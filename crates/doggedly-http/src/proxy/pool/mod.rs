@@ -1,5 +1,6 @@
 //! The live pool: a [`Roster`] on the real clock, with real handshakes and real purchases.
 
+mod handle;
 mod handshake;
 mod keeper;
 mod lease;
@@ -19,7 +20,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use self::lease::Handle;
+use self::handle::OpenExit;
 pub use self::lease::{Blame, Lease};
 pub use self::no_exit::NoExit;
 use super::OpenError;
@@ -119,7 +120,7 @@ struct Shared {
 
 struct State {
     roster: Roster,
-    handles: HashMap<ExitId, Arc<Handle>>,
+    open: HashMap<ExitId, OpenExit>,
     redactor: Redactor,
     someone_waits: bool,
 }
@@ -167,7 +168,7 @@ impl Pool {
         let state = State {
             redactor: redactor.with_secrets(exits.iter().flat_map(|exit| exit.proxy.secrets())),
             roster: Roster::new(clock::now(), exits, source.map(|source| source.limits)),
-            handles: HashMap::new(),
+            open: HashMap::new(),
             someone_waits: false,
         };
         let shared = Arc::new(Shared {
@@ -267,9 +268,13 @@ impl Shared {
         }
         match state.roster.take(now, need.url, need.stake) {
             Take::Go(ticket) => {
-                let new = || Arc::new(Handle::new(state.roster.exit(ticket.exit).clone()));
-                let handle = state.handles.entry(ticket.exit).or_insert_with(new).clone();
-                Some(Ok(Lease { shared: self.clone(), handle, ticket: Some(ticket) }))
+                let exits = state.open.len();
+                let new = || OpenExit::new(state.roster.exit(ticket.exit).clone());
+                let exit = state.open.entry(ticket.exit).or_insert_with(new);
+                let keep_alive =
+                    ticket.target.as_ref().is_none_or(|target| exit.keeps(now, target, exits));
+                let (shared, handle) = (self.clone(), exit.handle.clone());
+                Some(Ok(Lease { shared, handle, ticket: Some(ticket), keep_alive }))
             }
             Take::Wait => {
                 state.someone_waits = true;

@@ -43,6 +43,10 @@ pub(super) struct Fit {
 
 impl Fit {
     pub const PERFECT: Self = Self { tier: Tier::Sound, ramping: false, load: 0 };
+
+    pub fn last_resort(self) -> bool {
+        self.tier == Tier::Benched
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

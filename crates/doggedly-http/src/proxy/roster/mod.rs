@@ -260,6 +260,7 @@ impl Roster {
             }
         }
         match best {
+            Some((fit, _)) if fit.last_resort() && self.expecting_better(now) => Take::Wait,
             Some((fit, seat)) if !fit.ramping => {
                 self.cursor = seat + 1;
                 let exit = self.seated[seat];
@@ -538,6 +539,15 @@ impl Roster {
         self.seated.iter().filter(|id| self.members[id.0].in_stock(now)).count()
     }
 
+    /// Whether an exit with nothing against it is about to be tested or delivered.
+    fn expecting_better(&self, now: Tick) -> bool {
+        let blameless = |id: &ExitId| {
+            self.members[id.0].health.trouble.is_none() && !self.members[id.0].expired(now)
+        };
+        self.seated.iter().chain(self.spare.front()).any(blameless)
+            || self.supply.as_ref().is_some_and(|supply| supply.coming(self.stock(now)))
+    }
+
     /// Whether an exit may yet become usable soon.
     fn hopeful(&self, now: Tick) -> bool {
         let promising = |id: &ExitId| {
@@ -548,8 +558,7 @@ impl Roster {
             !member.expired(now) && !health.refused() && (unsettled || may_return)
         };
         self.seated.iter().any(promising)
-            || self.spare.front().is_some_and(|id| self.members[id.0].health.term == 0)
-            || self.supply.as_ref().is_some_and(|supply| supply.coming(self.stock(now)))
+            || self.expecting_better(now)
             || !self.lost_together().is_empty()
     }
 

@@ -8,7 +8,6 @@ use doggedly_flaky::proxies::{Mode, Offer, Provider};
 use doggedly_flaky::{Config, Server};
 
 use crate::common::exit;
-use crate::common::progress::say;
 
 const JOBS: usize = 600;
 
@@ -21,17 +20,17 @@ pub fn demo() -> anyhow::Result<u8> {
     let source = |key, keys| fs::write(folder.join("provider.toml"), provider.source(key) + keys);
     let extract = "proxies extract --source provider.toml --count 40 -o proxies.txt";
 
-    say("1. The key is wrong, and the provider says so inside a 200.");
+    eprintln!("1. The key is wrong, and the provider says so inside a 200.");
     source("a-mistyped-key", "per_request = 5")?;
     let halted = run(folder, extract) == exit::HALTED;
-    say(&format!("Requests that the provider saw: {}.\n", provider.server.stats().requests));
+    eprintln!("Requests that the provider saw: {}.\n", provider.server.stats().requests);
 
-    say("2. The key is right, but every fourth answer is a 503.");
+    eprintln!("2. The key is right, but every fourth answer is a 503.");
     source(Provider::KEY, "per_request = 5")?;
     let extracted = run(folder, extract) == exit::DONE;
-    say(&format!("Proxies that the provider charged for: {}.\n", provider.sold().len()));
+    eprintln!("Proxies that the provider charged for: {}.\n", provider.sold().len());
 
-    say(&format!("3. {JOBS} requests through those proxies, of which 3 in 10 are dead or hang."));
+    eprintln!("3. {JOBS} requests through those proxies, of which 3 in 10 are dead or hang.");
     let target = Server::with(Config { latency: 0.2, ..Config::default() });
     let urls: String = (0..JOBS).map(|job| target.url(&format!("/items/{job}\n"))).collect();
     fs::write(folder.join("urls.txt"), urls)?;
@@ -39,14 +38,14 @@ pub fn demo() -> anyhow::Result<u8> {
         run(folder, "batch urls.txt --proxies proxies.txt --connect-timeout 1s") == exit::DONE;
     let seen = target.log();
     let direct = seen.iter().filter(|request| request.header("via").is_none()).count();
-    say(&format!("Requests that the target saw: {}, of which {direct} came direct.", seen.len()));
+    eprintln!("Requests that the target saw: {}, of which {direct} came direct.", seen.len());
 
     Ok(if halted && extracted && finished { exit::DONE } else { exit::FAILED })
 }
 
 /// Shows a command, and runs it on the files in `folder`.
 fn run(folder: &Path, command: &str) -> u8 {
-    say(&format!("$ doggedly {command}"));
+    eprintln!("$ doggedly {command}");
     let argument = |word: &str| {
         if word.contains('.') { folder.join(word).into() } else { OsString::from(word) }
     };

@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _LAZY_MODULES = ("aiohttp", "httpx", "httpx2", "proxies", "requests", "testing")
-_LAZY_FROM_QUEUE = ("Queue",)
+_LAZY_FROM_QUEUE = ("Counts", "FailedJob", "Job", "Queue", "QueueError")
 
 if TYPE_CHECKING:
     from . import aiohttp as aiohttp
@@ -39,7 +39,11 @@ if TYPE_CHECKING:
     from . import proxies as proxies
     from . import requests as requests
     from . import testing as testing
+    from ._queue import Counts as Counts
+    from ._queue import FailedJob as FailedJob
     from ._queue import Queue as Queue
+    from ._queue import QueueError as QueueError
+    from ._working import Job as Job
 else:
 
     def __getattr__(name):

@@ -1,5 +1,227 @@
 """A durable queue of jobs."""
 
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._working import Job as Job
+from ._working import Shift
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from ._native import Policy
+    from ._options import Duration, Kind, Reason
+    from ._working import Handler, WorkOptions
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class QueueError(Exception):
+    """The queue's file or database could not be opened, read or written."""
+
+    __module__ = "doggedly"
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """How a queue stands, over all its workers and runs."""
+
+    #: `done + failed + dropped + pending`.
+    jobs: int
+    done: int
+    first_try: int
+    recovered: int
+    #: Jobs in the failure queue.
+    failed: int
+    dropped: int
+    #: Jobs that are untried, waiting or being worked.
+    pending: int
+    #: Tries made, not counting those whose error shows that nothing was sent.
+    requests: int
+    #: Failed tries by kind.
+    kinds: dict[Kind, int]
+
+
+@dataclass(frozen=True, slots=True)
+class FailedJob:
+    """An entry of the failure queue."""
+
+    id: str
+    payload: Any
+    kind: Kind
+    reason: Reason
+    attempts: int
+    #: The HTTP status, if the last error had one.
+    status: int | None
+    #: The last error's type and message, redacted.
+    excerpt: str
+
 
 class Queue:
-    """Jobs that survive the process."""
+    """Jobs that survive the process, in a SQLite file or at a `postgres://` URL.
+
+    Payloads are stored as JSON. Any number of threads and processes may put jobs; one at a time
+    may work a file, and any number a database. `name` tells apart the queues in one place. A
+    policy and options given here are the defaults of `work`.
+    """
+
+    __module__ = "doggedly"
+
+    def __init__(
+        self,
+        place: str | os.PathLike[str],
+        policy: Policy | None = None,
+        /,
+        *,
+        name: str = "default",
+        **options: Unpack[WorkOptions],
+    ) -> None:
+        place = os.fspath(place)
+        # A forked child opens the file again, perhaps from another directory.
+        self._place = place if "://" in place else os.path.abspath(place)
+        self._name, self._policy, self._options = name, policy, options
+        Shift.check(policy, options)
+        self._shifts: list[Shift] = []
+        self._closed = False
+        self._opened = _native.queue.Connection(self._place, name)
+
+    @property
+    def _connection(self) -> Any:
+        if self._closed:
+            raise QueueError("the queue is closed")
+        if not self._opened.is_usable:
+            self._opened = _native.queue.Connection(self._place, self._name)
+        return self._opened
+
+    def put(self, payload: Any, *, id: str | None = None, delay: Duration | None = None) -> bool:
+        """Adds a job, unless the queue has ever had one of this `id`. Says whether it was added."""
+        return bool(self._connection.put([(_encode(payload), _checked(id))], delay))
+
+    def put_many(
+        self,
+        payloads: Iterable[Any],
+        *,
+        ids: Iterable[str | None] | None = None,
+        delay: Duration | None = None,
+    ) -> int:
+        """Adds all of these jobs or none, far faster than one by one. Returns how many were new."""
+        if isinstance(payloads, (str, bytes, dict)) or isinstance(ids, str):
+            raise TypeError("put_many takes a list of payloads and a list of ids; for one, use put")
+        encoded = list(map(_encode, payloads))
+        names = [None] * len(encoded) if ids is None else list(map(_checked, ids))
+        if len(names) != len(encoded):
+            raise ValueError(f"{len(encoded)} payloads need as many ids, not {len(names)}")
+        return int(self._connection.put(list(zip(encoded, names, strict=True)), delay))
+
+    def work(
+        self,
+        handler: Handler[object],
+        policy: Policy | None = None,
+        /,
+        **options: Unpack[WorkOptions],
+    ) -> Counts:
+        """Calls `handler(payload)` for each job, and returns when none is pending.
+
+        A handler with a second parameter also gets the `Job`. It may be `async def`. A job is
+        done when its handler returns; when that raises, the policy decides what follows.
+
+        concurrency  how many jobs at once: threads, or tasks for an async handler (default 1)
+        rate         how often tries may start, over all workers, such as "50/s"
+        forever      wait for more jobs, until `stop` or a signal
+        idempotent   a job whose worker died is tried again, instead of failing as `unsafe`
+        on           exception types, or a predicate, in place of the built-in classifier
+        on_retry     is called with an `Event` for each retry, and `on_give_up` for each failure
+
+        On Ctrl-C or SIGTERM the tries in flight finish first; a second signal does not wait.
+        """
+        with self._shift(handler, policy, options) as shift:
+            return Counts(**shift.run())
+
+    async def work_async(
+        self,
+        handler: Handler[Awaitable[object]],
+        policy: Policy | None = None,
+        /,
+        **options: Unpack[WorkOptions],
+    ) -> Counts:
+        """As `work`, in the running asyncio loop. Cancelling it cuts the tries in flight."""
+        with self._shift(handler, policy, options) as shift:
+            return Counts(**await shift.run_async())
+
+    def _shift(
+        self, handler: Handler[object], policy: Policy | None, options: WorkOptions
+    ) -> Shift:
+        options = {**self._options, **options}
+        return Shift(self._connection, handler, policy or self._policy, options, self._shifts)
+
+    def stop(self) -> None:
+        """Makes `work` return once its tries in flight have ended. Any thread may call it."""
+        for shift in list(self._shifts):
+            shift.stop()
+
+    def counts(self) -> Counts:
+        """How the queue stands."""
+        return Counts(**self._connection.counts())
+
+    def failed(
+        self, *ids: str, kind: Kind | None = None, reason: Reason | None = None
+    ) -> list[FailedJob]:
+        """The failure queue, oldest job first: all of it, or the part that matches."""
+        entries = self._connection.failed(_selection(ids, kind, reason))
+        return [FailedJob(id, json.loads(payload), *rest) for id, payload, *rest in entries]
+
+    def retry_failed(
+        self, *ids: str, kind: Kind | None = None, reason: Reason | None = None
+    ) -> int:
+        """Makes failed jobs pending with fresh attempts, and says how many.
+
+        Jobs that stopped as `unsafe` are retried only when named by id or by that reason.
+        """
+        return int(self._connection.retry_failed(_selection(ids, kind, reason)))
+
+    def drop_failed(self, *ids: str, kind: Kind | None = None, reason: Reason | None = None) -> int:
+        """Takes jobs out of the failure queue for good, and says how many."""
+        return int(self._connection.drop_failed(_selection(ids, kind, reason)))
+
+    def prune(self) -> int:
+        """Deletes the jobs that are done or dropped, and says how many. Their ids are free again."""
+        return int(self._connection.prune())
+
+    def close(self) -> None:
+        """Stops any work, and closes the file or the connection."""
+        self.stop()
+        self._closed, self._opened = True, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Queue], tuple[object, ...]]:
+        return _reopen, (self._place, self._policy, self._name, self._options)
+
+    def __repr__(self) -> str:
+        return f"<doggedly.Queue {self._name!r}>"
+
+
+def _reopen(place: str, policy: Policy | None, name: str, options: WorkOptions) -> Queue:
+    return Queue(place, policy, name=name, **options)
+
+
+def _checked(id: object) -> str | None:
+    if id is None or isinstance(id, str):
+        return id
+    raise TypeError(f"id: expected text, not {type(id).__name__}; pass str(id)")
+
+
+def _selection(
+    ids: tuple[str, ...], kind: str | None, reason: str | None
+) -> tuple[tuple[str, ...], list[str], list[str]]:
+    return ids, [] if kind is None else [kind], [] if reason is None else [reason]

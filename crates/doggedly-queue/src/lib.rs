@@ -19,5 +19,5 @@ pub use job::{Details, FailedJob, Filter, Job, Retried};
 pub use load::{Load, Loaded, Loader, NewJob};
 pub use location::Location;
 pub use queue::*;
-pub use store::Order;
+pub use store::{Forking, Order};
 pub use worker::*;

@@ -3,6 +3,7 @@
 mod worker;
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use doggedly::clock;
@@ -22,12 +23,13 @@ use crate::store::{Purpose, Put, SharedStore, check_job};
 /// one in PostgreSQL. Every method here blocks briefly, and may be called from a handler.
 pub struct Queue<T> {
     batch: Batch,
+    address: Arc<(Location, String)>,
     payload: PhantomData<fn(T) -> T>,
 }
 
 impl<T> Clone for Queue<T> {
     fn clone(&self) -> Self {
-        Self { batch: self.batch.clone(), payload: PhantomData }
+        Self { batch: self.batch.clone(), address: self.address.clone(), payload: PhantomData }
     }
 }
 
@@ -75,8 +77,9 @@ impl<T> Queue<T> {
 
     /// Opens or creates one of several queues that share a file or a database.
     pub fn open_named(location: impl Into<Location>, name: &str) -> Result<Self> {
-        let store = SharedStore::open(&location.into(), Purpose::Queue(name))?;
-        Ok(Self { batch: Batch { store }, payload: PhantomData })
+        let address = Arc::new((location.into(), name.to_owned()));
+        let store = SharedStore::open(&address.0, Purpose::Queue(name))?;
+        Ok(Self { batch: Batch { store }, address, payload: PhantomData })
     }
 
     /// Adds a job, and says whether it was new.
@@ -142,7 +145,13 @@ impl<T> Queue<T> {
     }
 
     /// The same jobs without their type, to be worked by a [`Handler`](crate::Handler) of your own.
-    pub fn as_batch(&self) -> &Batch {
-        &self.batch
+    ///
+    /// In PostgreSQL this is a connection of its own, since each worker needs one for its lease.
+    pub fn for_worker(&self) -> Result<Batch> {
+        let (location, name) = &*self.address;
+        match self.batch.store.is_shared {
+            true => SharedStore::open(location, Purpose::Queue(name)).map(|store| Batch { store }),
+            false => Ok(self.batch.clone()),
+        }
     }
 }

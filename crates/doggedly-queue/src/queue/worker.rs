@@ -182,7 +182,8 @@ impl<T: DeserializeOwned> Worker<T> {
                 }
             }
         });
-        Ok(self.queue.batch.work(&handler, self.options, &self.control).await?.counts)
+        let batch = self.queue.for_worker()?;
+        Ok(batch.work(&handler, self.options, &self.control).await?.counts)
     }
 }
 

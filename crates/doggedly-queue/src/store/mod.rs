@@ -8,23 +8,24 @@
 //!
 //! Stores decide nothing, and do not look inside a job's saved state.
 
+mod fork;
 mod postgres;
+mod shared;
 mod sqlite;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Kind, Reason, Tick};
 
+pub use self::fork::Forking;
+pub(crate) use self::shared::{GiveUp, SharedStore};
 use crate::counts::Tally;
 use crate::error::{Result, StoreError};
 use crate::job::{Details, FailedJob, Filter, Retried};
 use crate::load::{Input, Load, Loaded};
-use crate::location::Location;
 
 /// PostgreSQL cannot index much more than this.
 const MAX_ID_BYTES: usize = 1024;
@@ -78,6 +79,9 @@ pub(crate) trait Store: Send {
     fn news(&mut self) -> Result<News>;
     /// Gives up every claim. Tries still in flight stay so, as after a crash.
     fn leave(&mut self) -> Result<()>;
+
+    /// In a forked child, closes the parent's files without touching them.
+    fn disown(&mut self) {}
 }
 
 /// What a store is opened for.
@@ -118,49 +122,6 @@ impl Purpose<'_> {
                 names: existing.into_iter().map(|(name, _)| name).collect(),
             }),
         }
-    }
-}
-
-/// A store that the caller's threads and the worker's take turns with.
-#[derive(Clone)]
-pub(crate) struct SharedStore {
-    store: Arc<Mutex<Box<dyn Store>>>,
-    /// Whether it has room for several workers.
-    pub is_shared: bool,
-    pub give_up: GiveUp,
-}
-
-/// Tells a store, from another thread, to stop waiting for its server.
-#[derive(Clone, Default)]
-pub(crate) struct GiveUp(Arc<AtomicBool>);
-
-impl GiveUp {
-    pub fn set(&self, give_up: bool) {
-        self.0.store(give_up, Ordering::Relaxed);
-    }
-
-    fn is_set(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-impl SharedStore {
-    pub fn open(location: &Location, purpose: Purpose<'_>) -> Result<Self> {
-        let give_up = GiveUp::default();
-        let store: Box<dyn Store> = match location {
-            Location::File(path) => Box::new(sqlite::Sqlite::open(Some(path), purpose)?),
-            Location::Temporary => Box::new(sqlite::Sqlite::open(None, purpose)?),
-            Location::Postgres(url) => {
-                Box::new(postgres::Postgres::open(url, purpose, give_up.clone())?)
-            }
-        };
-        let is_shared = matches!(location, Location::Postgres(_));
-        Ok(Self { store: Arc::new(Mutex::new(store)), is_shared, give_up })
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, Box<dyn Store>> {
-        // A visitor that panicked left nothing half done: its transaction was rolled back.
-        self.store.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

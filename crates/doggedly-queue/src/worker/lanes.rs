@@ -153,15 +153,3 @@ impl Lanes {
         self.halts.into_values().collect()
     }
 }
-
-/// Stands in for two methods that the scheduler is about to get.
-#[allow(dead_code)]
-pub(super) trait Pending {
-    fn is_unfinished(&self, _: LaneId) -> bool {
-        true
-    }
-
-    fn space(&mut self, _: LaneId, _: Tick) {}
-}
-
-impl Pending for Scheduler<Ours> {}

@@ -1,5 +1,6 @@
 //! The worker loop: a thin driver between the scheduler, a store and a handler.
 
+mod appetite;
 mod control;
 mod handler;
 mod held;
@@ -117,9 +118,9 @@ async fn drive<H: Handler>(
             if stop.poll_unpin(context).is_ready() {
                 run.stop(None);
             }
-            if abort.poll_unpin(context).is_ready() {
+            let aborted = abort.poll_unpin(context).is_ready();
+            if aborted {
                 run.stop(None);
-                running.clear();
                 writer.hurry();
             }
             while let Poll::Ready(reply) = writer.poll_reply(context) {
@@ -143,6 +144,10 @@ async fn drive<H: Handler>(
             while let Poll::Ready(Some((attempt, outcome, note))) = running.poll_next_unpin(context)
             {
                 run.ran(attempt, outcome, note, clock::now());
+            }
+            if aborted {
+                // Only now, so that no outcome is lost that had come in.
+                running.clear();
             }
             let now = clock::now();
             run.act(now);

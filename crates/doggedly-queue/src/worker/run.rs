@@ -16,9 +16,9 @@ use std::time::Duration;
 use doggedly::clock;
 use doggedly_core::{Hints, Kind, Policy, Rate, Reason, Sent, Tick};
 
+use super::appetite::Appetite;
 use super::held::{self, Held, Ours};
-#[allow(unused_imports)]
-use super::lanes::{Lanes, Pending};
+use super::lanes::Lanes;
 use super::quota::Quota;
 use super::writer::Round;
 use super::{Ended, Fate, Handler, Outcome, Status};
@@ -60,6 +60,7 @@ pub(super) struct Run<'a, H: Handler> {
     scheduler: Scheduler<Ours>,
     lanes: Lanes,
     quota: Option<Quota>,
+    appetite: Option<Appetite>,
 
     /// The next round's commit, claims and reservations.
     commit: Commit,
@@ -95,6 +96,7 @@ impl<'a, H: Handler> Run<'a, H> {
         Self {
             handler,
             scheduler: Scheduler::new(terms.policy.clone(), limits, clock::rng().u64(..)),
+            appetite: terms.shared.then(|| Appetite::new(limits.concurrency.get() as usize)),
             terms,
             lanes: Lanes::default(),
             quota: limit.map(Quota::new),
@@ -119,6 +121,9 @@ impl<'a, H: Handler> Run<'a, H> {
 
     /// Carries out all that the scheduler has to say.
     pub fn act(&mut self, now: Tick) {
+        if let Some(jobs) = self.appetite.as_mut().and_then(|appetite| appetite.review(now)) {
+            self.scheduler.set_buffer(jobs);
+        }
         self.wake_at = loop {
             match self.scheduler.poll(now) {
                 // The slot stays taken, so that the scheduler soon has nothing more to send.
@@ -242,6 +247,7 @@ impl<'a, H: Handler> Run<'a, H> {
                 self.commit.starts.push((job.data.key.job, held::in_flight(job)));
                 self.commit.sync |= !job.work.is_idempotent(&self.terms.policy);
                 self.commit.tally.requests += 1;
+                self.appetite.iter_mut().for_each(Appetite::count_start);
                 self.awaiting.starts.push((attempt, ready));
                 true
             }

@@ -130,10 +130,16 @@ fn owner_only() -> OpenOptions {
 /// It is a file of its own, since closing any handle to a database drops SQLite's locks on it.
 pub(super) struct RunLock {
     file: File,
-    path: PathBuf,
+    /// `None` in a forked child, whose lock this is not.
+    path: Option<PathBuf>,
 }
 
 impl RunLock {
+    /// Closes a forked child's copy, which would keep the lock alive after the parent's death.
+    pub fn disown(mut self) {
+        self.path = None;
+    }
+
     pub fn take(database: &Path, suffix: &str, place: &str) -> Outcome<Self> {
         let mut path = fs::canonicalize(database)?.into_os_string();
         path.push(suffix);
@@ -146,7 +152,7 @@ impl RunLock {
                 Err(TryLockError::Error(error)) => return Err(error.into()),
                 // The last holder may have removed the file since we opened it.
                 Ok(()) if is_at(&file, path.as_ref())? => {
-                    return Ok(Self { file, path: path.into() });
+                    return Ok(Self { file, path: Some(path.into()) });
                 }
                 Ok(()) => {}
             }
@@ -163,8 +169,9 @@ fn is_at(file: &File, path: &Path) -> io::Result<bool> {
 
 impl Drop for RunLock {
     fn drop(&mut self) {
+        let Some(path) = &self.path else { return };
         // A lock file that stays behind does no harm.
-        let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(path);
         // Closing is not enough while a forked child has a copy of the handle.
         let _ = self.file.unlock();
     }

@@ -12,6 +12,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use doggedly_core::Tick;
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Statement, params};
 
 use self::claim::Cursors;
@@ -458,6 +459,18 @@ impl Store for Sqlite {
             let (revision, tally) = tables.revision_and_tally()?;
             Ok(News { revision, tally, workers: 1, lanes: Vec::new() })
         })
+    }
+
+    fn disown(&mut self) {
+        [self.file_lock.take(), self.queue_lock.take()]
+            .into_iter()
+            .flatten()
+            .for_each(RunLock::disown);
+        // Closing would otherwise fold the log into the file if the parent has gone meanwhile.
+        let _ = self.db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+        if let Ok(nothing) = Connection::open_in_memory() {
+            self.db = nothing;
+        }
     }
 
     fn leave(&mut self) -> Result<()> {

@@ -1,0 +1,193 @@
+//! The durable queue, as `python/doggedly/_queue.py` uses it.
+
+mod worker;
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use doggedly_queue::{Counts, Entry, Filter, Forking, Location, StoreError};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+use serde_json::value::RawValue;
+
+use crate::context;
+use crate::interpreter::Imported;
+use crate::policy::duration;
+use crate::report::to_python;
+
+type Queue = doggedly_queue::Queue<Box<RawValue>>;
+/// `ids`, `kinds` and `reasons`.
+type Selection = (Vec<String>, Vec<String>, Vec<String>);
+/// `id`, the payload's JSON, `kind`, `reason`, `attempts`, `status` and `excerpt`.
+type Failed = (String, Vec<u8>, &'static str, &'static str, u32, Option<u16>, String);
+
+thread_local! {
+    static FORKING: RefCell<Option<Forking>> = const { RefCell::new(None) };
+}
+
+/// Something with threads, locks or sockets, which a forked child must leave alone.
+struct OfThisProcess<T> {
+    value: ManuallyDrop<Option<T>>,
+    forks: u64,
+}
+
+impl<T> OfThisProcess<T> {
+    fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(Some(value)), forks: context::forks() }
+    }
+
+    fn get(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.forks == context::forks())
+    }
+}
+
+impl<T> Drop for OfThisProcess<T> {
+    fn drop(&mut self) {
+        if self.get().is_some() {
+            *self.value = None;
+        }
+    }
+}
+
+/// An open queue.
+#[pyclass(frozen, module = "doggedly._native.queue")]
+struct Connection(OfThisProcess<Queue>);
+
+impl Connection {
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&Queue) -> Result<T, StoreError> + Send,
+    ) -> PyResult<T> {
+        let queue = self.0.get().ok_or_else(|| PyValueError::new_err("opened before a fork"))?;
+        py.detach(|| action(queue)).map_err(|error| raise(py, &error))
+    }
+}
+
+#[pymethods]
+impl Connection {
+    #[new]
+    fn new(py: Python<'_>, place: PathBuf, name: &str) -> PyResult<Self> {
+        let location = place.to_str().map_or_else(|| place.clone().into(), Location::parse);
+        let queue = py.detach(|| Queue::open_named(location, name));
+        queue.map(|queue| Self(OfThisProcess::new(queue))).map_err(|error| raise(py, &error))
+    }
+
+    /// False in a forked child.
+    #[getter]
+    fn is_usable(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    /// Takes the JSON and the id of each job.
+    fn put(
+        &self,
+        py: Python<'_>,
+        jobs: Vec<(String, Option<String>)>,
+        delay: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<u64> {
+        let delay = delay.map(|delay| duration("delay", delay)).transpose()?.unwrap_or_default();
+        self.with(py, |queue| {
+            let entry = |(json, id): (String, Option<String>)| {
+                let payload = RawValue::from_string(json);
+                let entry = Entry::new(payload.map_err(|why| StoreError::BadJob(why.to_string()))?);
+                Ok(id.into_iter().fold(entry.delay(delay), Entry::id))
+            };
+            queue.put_many(jobs.into_iter().map(entry).collect::<Result<Vec<_>, StoreError>>()?)
+        })
+    }
+
+    fn counts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        counts_as_dict(py, &self.with(py, Queue::counts)?)
+    }
+
+    fn failed(&self, py: Python<'_>, selection: Selection) -> PyResult<Vec<Failed>> {
+        let filter = filter(selection)?;
+        let jobs = self.with(py, |queue| queue.failed(&filter))?.into_iter().map(|job| {
+            let (kind, reason, details) = (job.kind.as_str(), job.reason.as_str(), job.details);
+            (
+                job.id,
+                job.payload.into(),
+                kind,
+                reason,
+                job.attempts,
+                details.status,
+                details.excerpt,
+            )
+        });
+        Ok(jobs.collect())
+    }
+
+    fn retry_failed(&self, py: Python<'_>, selection: Selection) -> PyResult<u64> {
+        let filter = filter(selection)?;
+        Ok(self.with(py, |queue| queue.retry_failed(&filter))?.retried)
+    }
+
+    fn drop_failed(&self, py: Python<'_>, selection: Selection) -> PyResult<u64> {
+        let filter = filter(selection)?;
+        self.with(py, |queue| queue.drop_failed(&filter))
+    }
+
+    fn prune(&self, py: Python<'_>) -> PyResult<u64> {
+        self.with(py, Queue::prune)
+    }
+}
+
+fn filter((ids, kinds, reasons): Selection) -> PyResult<Filter> {
+    fn words<T: FromStr<Err: std::fmt::Display>>(words: Vec<String>) -> PyResult<Vec<T>> {
+        let parse =
+            |word: String| word.parse().map_err(|why| PyValueError::new_err(format!("{why}")));
+        words.into_iter().map(parse).collect()
+    }
+    Ok(Filter { ids, kinds: words(kinds)?, reasons: words(reasons)? })
+}
+
+fn counts_as_dict<'py>(py: Python<'py>, counts: &Counts) -> PyResult<Bound<'py, PyAny>> {
+    to_python(py, &serde_json::to_value(counts).map_err(std::io::Error::from)?)
+}
+
+fn raise(py: Python<'_>, error: &StoreError) -> PyErr {
+    static QUEUE_ERROR: Imported = Imported::new("doggedly._queue", "QueueError");
+    match error {
+        StoreError::BadJob(problem) => PyValueError::new_err(problem.clone()),
+        _ => (QUEUE_ERROR.get(py).and_then(|class| class.call1((error.to_string(),))))
+            .map_or_else(|fault| fault, PyErr::from_value),
+    }
+}
+
+/// No thread needs the GIL to finish a transaction, so this can wait with it held.
+#[pyfunction]
+fn before_fork() {
+    FORKING.set(Some(Forking::prepare()));
+}
+
+#[pyfunction]
+fn after_fork_in_parent() {
+    FORKING.take();
+}
+
+#[pyfunction]
+fn after_fork_in_child() {
+    if let Some(forking) = FORKING.take() {
+        forking.in_child();
+    }
+}
+
+pub fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
+    let py = parent.py();
+    let module = PyModule::new(py, "queue")?;
+    module.add_class::<Connection>()?;
+    module.add_class::<worker::Worker>()?;
+    if let Some(register) = py.import("os")?.getattr_opt("register_at_fork")? {
+        let hooks = [
+            ("before", wrap_pyfunction!(before_fork, &module)?),
+            ("after_in_parent", wrap_pyfunction!(after_fork_in_parent, &module)?),
+            ("after_in_child", wrap_pyfunction!(after_fork_in_child, &module)?),
+        ];
+        register.call((), Some(&hooks.into_py_dict(py)?))?;
+    }
+    parent.add("queue", module)
+}

@@ -1,0 +1,86 @@
+//! A store that the caller's threads and the worker's take turns with.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLockReadGuard};
+
+use super::postgres::Postgres;
+use super::sqlite::Sqlite;
+use super::{Purpose, Store, fork};
+use crate::error::Result;
+use crate::location::Location;
+
+#[derive(Clone)]
+pub(crate) struct SharedStore {
+    /// `None` only while this is being dropped.
+    store: Option<Arc<Mutex<Box<dyn Store>>>>,
+    /// Whether it is a server, with room for several workers.
+    pub is_shared: bool,
+    pub give_up: GiveUp,
+}
+
+impl SharedStore {
+    pub fn open(location: &Location, purpose: Purpose<'_>) -> Result<Self> {
+        let (is_shared, give_up) = (matches!(location, Location::Postgres(_)), GiveUp::default());
+        let _no_fork = (!is_shared).then(fork::not_now);
+        let store: Box<dyn Store> = match location {
+            Location::File(path) => Box::new(Sqlite::open(Some(path), purpose)?),
+            Location::Temporary => Box::new(Sqlite::open(None, purpose)?),
+            Location::Postgres(url) => Box::new(Postgres::open(url, purpose, give_up.clone())?),
+        };
+        let store = Arc::new(Mutex::new(store));
+        if !is_shared {
+            fork::register(Arc::downgrade(&store));
+        }
+        Ok(Self { store: Some(store), is_shared, give_up })
+    }
+
+    pub fn lock(&self) -> Turn<'_> {
+        let no_fork = (!self.is_shared).then(fork::not_now);
+        let store = self.store.as_ref().expect("it is not being dropped");
+        // A visitor that panicked left nothing half done: its transaction was rolled back.
+        Turn { store: store.lock().unwrap_or_else(PoisonError::into_inner), _no_fork: no_fork }
+    }
+}
+
+impl Drop for SharedStore {
+    /// Closing a file is a use of it too.
+    fn drop(&mut self) {
+        let _no_fork = (!self.is_shared).then(fork::not_now);
+        self.store = None;
+    }
+}
+
+/// One thread's turn with a store.
+pub(crate) struct Turn<'a> {
+    store: MutexGuard<'a, Box<dyn Store>>,
+    _no_fork: Option<RwLockReadGuard<'static, ()>>,
+}
+
+impl Deref for Turn<'_> {
+    type Target = dyn Store;
+
+    fn deref(&self) -> &Self::Target {
+        &**self.store
+    }
+}
+
+impl DerefMut for Turn<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut **self.store
+    }
+}
+
+/// Tells a store, from another thread, to stop waiting for its server.
+#[derive(Clone, Default)]
+pub(crate) struct GiveUp(Arc<AtomicBool>);
+
+impl GiveUp {
+    pub fn set(&self, give_up: bool) {
+        self.0.store(give_up, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,362 @@
+"""Calls a queue's handler for the tries that the worker loop, on its own thread, hands out."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import json
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._context import skipped
+from ._decorator import is_async, refuse_async_callbacks
+from ._report import Event, logger, report
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Iterable
+    from types import FrameType
+    from typing import TypeAlias, TypeVar
+
+    from typing_extensions import Self
+
+    from ._native import Policy
+    from ._options import Settings
+
+    R = TypeVar("R")
+    Handler: TypeAlias = Callable[[Any], R] | Callable[[Any, "Job"], R]
+
+    class WorkOptions(Settings, total=False):
+        """What `Queue` and `Queue.work` take."""
+
+        concurrency: int
+        rate: str | float | None
+        forever: bool
+        on: type[Exception] | Iterable[type[Exception]] | Callable[[Exception], object] | None
+        on_retry: Callable[[Event], object] | None
+        on_give_up: Callable[[Event], object] | None
+
+
+_OWN_OPTIONS = ("concurrency", "rate", "forever")
+_MOST_CONCURRENCY = 100_000
+#: After an abort, how long to wait for the outcomes that have come in to be stored.
+_LAST_WRITE_SECONDS = 5
+
+_decode = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What a handler with a second parameter learns of its job."""
+
+    #: The same on every try and in every process, so it can serve as an idempotency key.
+    id: str
+    #: Which try this is, from 1.
+    attempt: int
+
+
+class Shift:
+    """One call of `Queue.work`."""
+
+    def __init__(
+        self,
+        connection: Any,
+        handler: Any,
+        policy: Policy | None,
+        options: WorkOptions,
+        shifts: list[Shift],
+    ) -> None:
+        self.check(policy, options)
+        self._connection, self._handler, self._policy = connection, handler, policy
+        self._options, self._shifts = options, shifts
+        self._wants_job = _wants_job(handler)
+        self._name = getattr(handler, "__qualname__", type(handler).__qualname__)
+        self._worker: Any = None
+        self._stopped = False
+        #: What ends the work early, to be raised in the caller's thread.
+        self._fault: BaseException | None = None
+
+    @staticmethod
+    def check(policy: Policy | None, options: WorkOptions) -> None:
+        """Refuses a senseless option where it was written."""
+        for foreign in {"upstream", "name"} & options.keys():
+            raise TypeError(f"{foreign} is no option here: a queue has its own name and guards")
+        concurrency = options.get("concurrency", 1)
+        if not isinstance(concurrency, int) or not 1 <= concurrency <= _MOST_CONCURRENCY:
+            raise ValueError(f"concurrency must be a whole number from 1 to {_MOST_CONCURRENCY}")
+        _native.Retrier(policy, _retry_options(options))
+
+    def __enter__(self) -> Self:
+        self._shifts.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._shifts.remove(self)
+        self.close()
+
+    def close(self) -> None:
+        """Gives up any try still in flight, and lets the outcomes that have come in be stored."""
+        if self._worker is not None:
+            self._worker.abort()
+            patience = time.monotonic() + _LAST_WRITE_SECONDS
+            while not self._worker.is_over and time.monotonic() < patience:
+                time.sleep(0.001)
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._worker is not None:
+            self._worker.stop()
+
+    def _start(self) -> None:
+        self._worker = _native.queue.Worker(
+            self._connection,
+            self._policy,
+            _retry_options(self._options),
+            self._options.get("concurrency", 1),
+            self._options.get("rate"),
+            bool(self._options.get("forever")),
+            skipped.get() is not None,
+        )
+        if self._stopped:
+            self._worker.stop()
+
+    def _end(self) -> Any:
+        if self._fault is not None:
+            raise self._fault
+        return self._worker.ending()
+
+    def _give_up(self, fault: BaseException) -> None:
+        self._fault = self._fault or fault
+        self.stop()
+
+    def _call(self, attempt: Any) -> Any:
+        payload = _decode(attempt.begin())[0]
+        if self._wants_job:
+            return self._handler(payload, Job(attempt.id, attempt.attempt))
+        return self._handler(payload)
+
+    def _failed(self, attempt: Any, error: Exception) -> None:
+        try:
+            attempt.failed(error, _describe(error).encode(errors="replace"))
+        except Exception as fault:
+            self._give_up(fault)
+
+    def _refuse(self, attempt: Any, result: Any, problem: str) -> None:
+        """Ends the work, for a handler that returned something in place of doing the job."""
+        self._give_up(TypeError(problem))
+        # Of all such things, only a coroutine or a generator is known not to have begun.
+        if inspect.iscoroutine(result) or inspect.isgenerator(result):
+            result.close()
+            attempt.unsent()
+        else:
+            attempt.abandon()
+
+    def _announce(self, judged: tuple[dict[str, Any], str, float, Any]) -> Awaitable[None] | None:
+        record, cause, wait, error = judged
+        event = Event({**record, "endpoint": self._name}, wait, error, True)
+        text = f"{self._name}: job {record['request_id']!r}, try {event.attempt}: {event.kind}"
+        text += f" ({cause})" if cause else ""
+        if event.reason is None:
+            hook = self._options.get("on_retry")
+            return report(event, logging.WARNING, f"{text}; retrying in {wait:.3g}s", hook)
+        hook = self._options.get("on_give_up")
+        return report(event, logging.ERROR, f"{text}; gave up: {event.reason}", hook)
+
+    def run(self) -> Any:
+        """Works on this thread, and on more if the concurrency calls for them."""
+        with _graceful_signals(self.stop), contextlib.closing(self):
+            if is_async(self._handler):
+                return self._run_in_new_loop()
+            refuse_async_callbacks(dict(self._options))
+            self._start()
+            # This thread takes part, so that with no concurrency the handler needs no thread safety.
+            helpers = [
+                threading.Thread(
+                    target=contextvars.copy_context().run, args=(self._help,), daemon=True
+                )
+                for _ in range(self._options.get("concurrency", 1) - 1)
+            ]
+            for helper in helpers:
+                helper.start()
+            self._serve()
+            for helper in helpers:
+                helper.join()
+            return self._end()
+
+    def _help(self) -> None:
+        try:
+            self._serve()
+        except BaseException as fault:
+            self._give_up(fault)
+
+    def _serve(self) -> None:
+        take, wait = self._worker.take, self._worker.wait
+        while (taken := take()) is not False:
+            if taken is None:
+                wait()
+            elif isinstance(taken, tuple):
+                self._announce(taken)
+            else:
+                self._make(taken)
+
+    def _make(self, attempt: Any) -> None:
+        try:
+            result = self._call(attempt)
+        except Exception as error:
+            self._failed(attempt, error)
+        except _SecondSignal:
+            attempt.abandon()
+            raise
+        except BaseException as fault:
+            self._give_up(fault)
+            attempt.abandon()
+        else:
+            if result is not None and (inspect.isawaitable(result) or inspect.isgenerator(result)):
+                advice = "make it `async def`, or use work_async"
+                self._refuse(attempt, result, f"the handler left its work undone; {advice}")
+            else:
+                attempt.done()
+
+    def _run_in_new_loop(self) -> Any:
+        import asyncio  # Slow to import.
+
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise RuntimeError("in a running event loop, write `await queue.work_async(handler)`")
+        return asyncio.run(self.run_async())
+
+    async def run_async(self) -> Any:
+        """Works in the running loop, with a task for each try."""
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        loop = asyncio.get_running_loop()
+        tasks: set[asyncio.Future[None]] = set()
+        # Not the loop's own executor, which handlers may fill.
+        waiter = ThreadPoolExecutor(1, "doggedly")
+        self._start()
+        try:
+            while (taken := self._worker.take()) is not False:
+                if taken is None:
+                    await loop.run_in_executor(waiter, self._worker.wait)
+                elif work := (
+                    self._announce(taken) if isinstance(taken, tuple) else self._make_async(taken)
+                ):
+                    task = asyncio.ensure_future(work)
+                    tasks.add(task)
+                    task.add_done_callback(tasks.discard)
+        except BaseException:
+            self._worker.abort()
+            for task in tasks:
+                task.cancel()
+            raise
+        finally:
+            waiter.shutdown(wait=False)
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return self._end()
+
+    async def _make_async(self, attempt: Any) -> None:
+        try:
+            result = self._call(attempt)
+            if inspect.isgenerator(result):
+                return self._refuse(attempt, result, "the handler left its work undone")
+            if inspect.isawaitable(result):
+                await (result if attempt.timeout is None else _within(attempt.timeout, result))
+        except Exception as error:
+            self._failed(attempt, error)
+        except _SecondSignal:
+            attempt.abandon()
+            raise
+        except BaseException as fault:
+            self._give_up(fault)
+            attempt.abandon()
+        else:
+            attempt.done()
+
+
+async def _within(seconds: float, work: Awaitable[object]) -> None:
+    import asyncio
+
+    await asyncio.wait_for(work, seconds)
+
+
+def _retry_options(options: WorkOptions) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+
+
+def _wants_job(handler: Any) -> bool:
+    """Also refuses a handler that would fail every job, or do none."""
+    if not callable(handler):
+        raise TypeError(f"the handler must be a function, not {type(handler).__name__}")
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+        raise TypeError("the handler is a generator, which nothing would run; remove its yield")
+    try:
+        signature = inspect.signature(handler)
+    except ValueError:
+        return False
+    for arguments in (("payload",), ("payload", "job")):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return len(arguments) == 2
+    raise TypeError("the handler must take (payload) or (payload, job)")
+
+
+def _describe(error: Exception) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its message cannot be shown)"
+    return f"{type(error).__qualname__}: {text}" if text else type(error).__qualname__
+
+
+class _SecondSignal(KeyboardInterrupt):
+    """Cuts the tries in flight. Unlike other exceptions, asyncio lets this kind through at once."""
+
+
+@contextlib.contextmanager
+def _graceful_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """Holds back Ctrl-C and SIGTERM until the block ends, unless the program handles them itself.
+
+    A try that is cut may have taken effect, which would make a failure of a healthy job.
+    """
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    ours = [each for each in usual if on_main_thread and signal.getsignal(each) is usual[each]]
+    process = os.getpid()
+    received: list[int] = []
+
+    def restore() -> None:
+        for each in ours:
+            if signal.getsignal(each) is receive:
+                signal.signal(each, usual[each])
+
+    def receive(number: int, _: FrameType | None) -> None:
+        if os.getpid() != process:
+            # A child that a handler has forked inherits this function, but has no work to finish.
+            restore()
+            return signal.raise_signal(number)
+        received.append(number)
+        if len(received) > 1:
+            raise _SecondSignal
+        stop()
+        logger().warning("stopping once the tries in flight have ended; signal again not to wait")
+
+    for each in ours:
+        signal.signal(each, receive)
+    try:
+        with contextlib.suppress(_SecondSignal):
+            yield
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[-1])

@@ -34,6 +34,7 @@ mod progress;
 mod rate;
 mod record;
 mod redact;
+mod sync;
 mod time;
 mod upstream;
 

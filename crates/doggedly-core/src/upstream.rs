@@ -3,8 +3,8 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
+
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use event_listener::{Event, EventListener};
@@ -12,6 +12,7 @@ use event_listener::{Event, EventListener};
 use crate::guards::{
     BreakerSettings, Circuit, Evidence, Guard, Guards, Hold, LATENESS, Spacing, Ticket,
 };
+use crate::sync::{AtomicU32, AtomicU64, Mutex};
 use crate::time::nanos;
 use crate::{Hints, PolicyError, Rate, Tick};
 

@@ -165,6 +165,7 @@ impl Guards {
         [
             (Guard::Breaker, probe_at),
             (Guard::Pause, self.paused_until),
+            (Guard::Pace, if self.pacer.is_resting() { self.spacing.next() } else { now }),
             (
                 if self.in_flight == 0 { Guard::Allowance } else { Guard::Crowd },
                 self.announced
@@ -182,11 +183,7 @@ impl Guards {
     }
 
     pub(crate) fn take_slot(&mut self, now: Tick, horizon: Duration) -> Result<Tick, Tick> {
-        if self.spacing.next() <= now {
-            self.pacer.resume(self.latest, now);
-        } else if self.pacer.is_resting() {
-            return Err(self.spacing.next());
-        }
+        self.pacer.resume(self.latest, now);
         match self.pacer.interval().unwrap_or_default().max(self.fixed_interval) {
             Duration::ZERO if self.spacing.next() <= now => Ok(now),
             interval => self.spacing.take(now, interval, horizon),

@@ -26,7 +26,7 @@ impl Ramp {
         Self {
             anchor: None,
             first_doubling: Duration::from_millis(50),
-            wary_until: 32,
+            wary_until: 48,
             successes: 0,
         }
     }
@@ -37,7 +37,7 @@ impl Ramp {
     }
 
     /// The pace once answers are coming, and can be waited for.
-    const WITH_ANSWERS: Duration = Duration::from_millis(250);
+    const WITH_ANSWERS: Duration = Duration::from_millis(400);
 
     pub fn succeeded(&mut self, now: Tick) {
         if self.first_doubling < Self::WITH_ANSWERS {
@@ -51,7 +51,7 @@ impl Ramp {
     pub fn ready_at(&mut self, in_flight: u32, now: Tick) -> Tick {
         let (since, age) = *self.anchor.get_or_insert((now, 0.0));
         let wary = self.successes.min(self.wary_until);
-        let earned = wary / 12 + (self.successes - wary) / 2;
+        let earned = wary / 12 + (self.successes - wary) / 3;
         match in_flight.checked_sub(earned) {
             None | Some(0) => now,
             Some(beyond) => {

@@ -1,10 +1,11 @@
 //! Even spacing of sends.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::Tick;
+use crate::sync::AtomicU64;
 use crate::time::nanos;
 
 /// Timers fire late. A send this close behind its slot keeps the schedule, so that the rate is

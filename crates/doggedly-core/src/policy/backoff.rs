@@ -88,7 +88,11 @@ impl Backoff {
             Jitter::None => (plain, plain),
             Jitter::Full => (0, plain),
             Jitter::Equal => (plain / 2, plain),
-            Jitter::Decorrelated => (first.min(cap / 2), nanos(last).max(first).saturating_mul(3)),
+            Jitter::Decorrelated => match rng.u64(first..=nanos(last).max(first).saturating_mul(3))
+            {
+                drawn if drawn < cap => (drawn, drawn),
+                _ => (cap / 2, cap),
+            },
             Jitter::Around(share) => {
                 let middle = plain.min(scale(cap, 1.0 / (1.0 + share)));
                 (scale(middle, 1.0 - share), scale(middle, 1.0 + share))

@@ -119,10 +119,14 @@ impl<T> Backlog<T> {
         self.waiting.pop_first().map(|(_, job)| job)
     }
 
-    /// The due job that can best afford to lose an attempt.
+    /// Of the first due jobs, the one that can best afford to lose an attempt.
     pub fn take_least_tried(&mut self, now: Tick) -> Option<Job<T>> {
-        let key =
-            *self.waiting.range(..=(now, u64::MAX)).min_by_key(|(_, job)| job.progress.attempts)?.0;
+        let key = *self
+            .waiting
+            .range(..=(now, u64::MAX))
+            .take(256)
+            .min_by_key(|(_, job)| job.progress.attempts)?
+            .0;
         self.fetched_waiting = self.fetched_waiting.saturating_sub(1);
         self.waiting.remove(&key)
     }

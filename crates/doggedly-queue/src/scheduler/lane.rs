@@ -83,7 +83,7 @@ impl<T> Lane<T> {
             return Ok(Action::Fail(job, reason));
         }
         let ticket = self.guards.admit(now).expect("nothing held the lane just now");
-        if source == Source::Waiting && job.owes && self.guards.spend_retry(now) {
+        if !ticket.is_probe() && job.owes && self.guards.spend_retry(now) {
             job.paid += 1;
         }
         let before = job.progress;
@@ -130,7 +130,7 @@ impl<T> Lane<T> {
         if self.backlog.has_next() && (retry_at > now || self.guards.is_searching()) {
             Ok(Source::Untried)
         } else if retry_at <= now {
-            Ok(Source::Waiting)
+            Ok(if self.guards.is_searching() { Source::LeastTried } else { Source::Waiting })
         } else {
             Err(retry_at)
         }

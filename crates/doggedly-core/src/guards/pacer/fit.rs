@@ -17,6 +17,26 @@ pub(super) struct Bucket {
     pub burst: f64,
 }
 
+impl Bucket {
+    /// Rates further apart than this say little.
+    const VAGUE: f64 = 1.2;
+
+    pub fn is_vague(&self) -> bool {
+        self.most_rate > Self::VAGUE * self.least_rate
+    }
+
+    /// The rate to go on at. With nothing else to go by it errs low; a later refusal is likelier
+    /// to be a near miss of the known rate than a collapse.
+    pub fn best_guess(&self, first: bool) -> f64 {
+        let least =
+            if first { self.least_rate } else { self.least_rate.max(self.most_rate / Self::VAGUE) };
+        let spread = (self.most_rate / least).min(Self::VAGUE);
+        // A burst soaks up a small overestimate for a long time, and then shows its size exactly.
+        let boldness = if self.burst < 3.0 { 0.0 } else { 0.5 };
+        least * spread.powf(boldness) * (1.0 - 0.02 / self.burst)
+    }
+}
+
 /// The bucket that accepted all of the last run and was then empty, as it was after `wave`.
 ///
 /// `wave` began with a full bucket, so it fixes the burst once the rate is known. The limit may
@@ -52,7 +72,10 @@ pub(super) fn bucket(
     let mut rates = std::iter::successors(Some(slowest), |rate| Some(rate * 1.004))
         .take_while(|rate| *rate < fastest);
     let least_rate = rates.find(|rate| replay(*rate).0 <= 1e-6).unwrap_or(fastest);
-    let most_rate = rates.take_while(|rate| replay(*rate).1 < 1.0).last().unwrap_or(least_rate);
+    let most_rate = rates
+        .filter(|rate| matches!(replay(*rate), (..=1e-6, ..1.0, _)))
+        .last()
+        .unwrap_or(least_rate);
     Bucket { least_rate, most_rate, burst: replay(least_rate).2 }
 }
 

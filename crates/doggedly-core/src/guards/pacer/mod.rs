@@ -31,7 +31,7 @@ const FRUGAL_RATE: f64 = 12.0;
 const FIRST_SENDS: u64 = 24;
 const SLOW_SEARCH: f64 = 40.0;
 /// The rest after a first 429 that names no time. The tokens that gather make the count exact.
-const FIRST_REST: Duration = Duration::from_secs(1);
+const FIRST_REST: Duration = Duration::from_millis(500);
 
 const SLOWEST_SEARCH: f64 = 4.0;
 const SEARCH_DOUBLES_IN: f64 = 0.2;
@@ -41,6 +41,8 @@ const GROWTH_PER_SEND: RangeInclusive<f64> = 0.09..=0.25;
 /// A probe starts gently and speeds up: it has doubled after this many seconds.
 const PROBE_DOUBLES_IN: f64 = 2.0;
 
+/// A cruise stays this far under the measured limit, for timers and the network are not exact.
+const MARGIN: f64 = 0.99;
 /// A cruise lasts this many sends for each refusal that led to it...
 const SENDS_PER_REFUSAL: f64 = 300.0;
 /// ...and this many times as long as their pause left the limit unused.
@@ -69,8 +71,7 @@ enum Phase {
 #[derive(Clone, Copy, Debug)]
 struct Episode {
     pause: f64,
-    /// It was taken on trust from one 429 that named no time.
-    lone: bool,
+
     /// A calm upstream let the refused try through, without noting what led up to it.
     unrecorded: bool,
 }
@@ -93,6 +94,8 @@ pub(super) struct Pacer {
     refusals_before_run: u64,
     /// Tries up to this serial left before the last slowdown, so their refusals call for no other.
     slowed_at: u64,
+    /// Whether refusals have come in a way that strays do not: with a time, in bulk, or after a rest.
+    surely_limited: bool,
     /// Slowdowns in a row with nothing accepted between them.
     dry_spell: i32,
     /// Cruises in a row that ended in a refusal.
@@ -137,18 +140,24 @@ impl Pacer {
     pub fn sent(&mut self, serial: u64, now: Tick) {
         let at = self.seconds(now);
         let gap = self.trail.push(Point { at, accepted: self.accepted_of(serial - 1) });
+        let doubles_in =
+            if self.surely_limited { PROBE_DOUBLES_IN } else { PROBE_DOUBLES_IN / 2.0 };
         match &mut self.phase {
             _ if self.dry_spell > 0 => {}
             Phase::Free => {}
             Phase::Search { growth_per_send } => {
-                self.rate *= growth_per_send
-                    .min((gap.min(4.0 / self.rate + 0.002) / SEARCH_DOUBLES_IN).exp2())
+                self.rate *= if self.rate < SLOW_SEARCH / 2.0 {
+                    *growth_per_send
+                } else {
+                    1.0 + GROWTH_PER_SEND.end()
+                }
+                .min((gap.min(4.0 / self.rate + 0.02) / SEARCH_DOUBLES_IN).exp2())
             }
             Phase::Cruise { sends, until } if *sends > 0.0 || at < *until => *sends -= 1.0,
             Phase::Cruise { .. } => self.phase = Phase::Probe { from: self.rate, since: at },
             Phase::Probe { from, since } => {
                 self.rate =
-                    (self.rate * 1.1).min(*from * ((at - *since) / PROBE_DOUBLES_IN).powi(2).exp2())
+                    (self.rate * 1.15).min(*from * ((at - *since) / doubles_in).powi(2).exp2())
             }
         }
         if self.rate > *RATES.end() {
@@ -196,14 +205,11 @@ impl Pacer {
         }
         self.strays.slowed_down();
         self.slowed_at = latest;
-        self.episode = Some(Episode {
-            pause: pause.as_secs_f64(),
-            lone: !confirmed,
-            unrecorded: !ticket.is_counted(),
-        });
+        self.episode =
+            Some(Episode { pause: pause.as_secs_f64(), unrecorded: !ticket.is_counted() });
         let answers_come_in =
             (now - ticket.sent.unwrap_or(now)).min(Duration::from_secs(1)).mul_f64(1.5);
-        Some(self.interval().map_or(FIRST_REST, |interval| 2 * interval).max(answers_come_in))
+        Some(self.interval().map_or(FIRST_REST, |interval| 4 * interval).max(answers_come_in))
     }
 
     /// Works out the pace after a slowdown, now that the refusals of all `latest` tries are in.
@@ -215,7 +221,10 @@ impl Pacer {
         let refused = (self.refusals
             - std::mem::replace(&mut self.refusals_before_run, self.refusals))
             as f64;
-        if self.phase != Phase::Free && run.accepted() < 1.0 {
+        let dry = self.phase != Phase::Free && run.accepted() < 1.0;
+        self.surely_limited |=
+            episode.pause > 0.0 || dry || refused > 5.0 && refused > run.accepted() / 20.0;
+        if dry {
             self.dry_spell = (self.dry_spell + 1).min(64);
         } else if recorded && self.wave.is_some() {
             self.measure(run, refused, episode, now);
@@ -245,23 +254,24 @@ impl Pacer {
     fn measure(&mut self, run: Run, refused: f64, episode: Episode, now: f64) {
         let Some((wave, wave_rate)) = &mut self.wave else { return };
         let share_refused = refused / (refused + run.accepted());
-        let follows_wave = self.runs.len() < REMEMBERED_RUNS;
         self.runs.push_back(run);
-        let runs: Vec<_> = follows_wave.then_some(&*wave).into_iter().chain(&self.runs).collect();
-        let runs = &runs[runs.len().saturating_sub(REMEMBERED_RUNS + 1)..];
-        let bucket = fit::bucket(wave, wave_rate, runs, self.rate);
-        let window = fit::window(&runs[runs.len().saturating_sub(3)..])
-            .filter(|rate| *rate > 1.1 * bucket.most_rate);
-        if matches!(self.phase, Phase::Search { .. }) {
-            *wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
-        }
-        if self.runs.len() > REMEMBERED_RUNS + 1 {
+        let runs: Vec<_> = [&*wave].into_iter().chain(&self.runs).collect();
+        let latest = |count: usize| &runs[runs.len().saturating_sub(count)..];
+        let bucket = fit::bucket(wave, wave_rate, latest(REMEMBERED_RUNS + 1), self.rate);
+        // Fixed windows let more through than any bucket that fits the same refusals.
+        let window = fit::window(latest(3)).filter(|rate| *rate > 1.1 * bucket.most_rate);
+        if self.runs.len() > REMEMBERED_RUNS {
             self.runs.pop_front();
         }
 
+        let searched = matches!(self.phase, Phase::Search { .. });
+        if searched {
+            *wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
+        }
         self.setbacks =
             if matches!(self.phase, Phase::Cruise { .. }) { self.setbacks + 1 } else { 0 };
-        if self.setbacks >= 3 && episode.pause == 0.0 && share_refused < 0.25 {
+        let unhinted = episode.pause == 0.0;
+        if self.setbacks >= 3 && unhinted && share_refused < 0.25 && !self.strays.is_shut_out() {
             self.strays.persist_at(share_refused);
             self.phase = Phase::Probe { from: self.rate, since: now };
             return;
@@ -273,33 +283,22 @@ impl Pacer {
             return self.search(run, true);
         }
 
-        // A burst soaks up a small overestimate for a long time, and then shows its size exactly.
-        let boldness = if bucket.burst < 3.0 {
-            0.0
-        } else if episode.pause > 0.0 {
-            0.45
-        } else {
-            0.6
-        };
-        let spread = (bucket.most_rate / bucket.least_rate).min(1.25);
-        let margin = 0.01 + 0.01 * f64::from(self.setbacks.min(4)) + 0.02 / bucket.burst;
-        let rate = window.unwrap_or(bucket.least_rate * spread.powf(boldness)) * (1.0 - margin);
+        // Whatever the fit says, a rate that is refused time after time must come down.
+        let ceiling = self.rate * (1.0 - 0.01 * 2f64.powi(self.setbacks.min(5) as i32));
+        let rate = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN).min(ceiling);
         self.impatience = match self.learned {
             Some(before) if rate < 0.8 * before => IMPATIENCE_AFTER_DROP,
             Some(before) if rate > 1.25 * before => 1.0,
             _ => (self.impatience / 1.3).max(1.0),
         };
-        // Lone 429s may have been strays until two measurements agree.
-        let unconfirmed = episode.lone
-            && self.learned.is_none_or(|before| !(0.85..1.15).contains(&(rate / before)));
-        let vague = matches!(self.phase, Phase::Search { .. })
-            && window.is_none()
-            && spread > 1.2
-            && rate >= FRUGAL_RATE;
-
+        // A few 429s that name no time may have been strays, until a probe ends at the same rate.
+        let agrees = self.setbacks == 0
+            && self.learned.is_some_and(|before| (0.85..1.15).contains(&(rate / before)));
+        let unconfirmed = !self.surely_limited && !agrees;
+        let vague = searched && window.is_none() && bucket.is_vague() && rate >= FRUGAL_RATE;
         let patience = if unconfirmed || vague { 0.0 } else { self.impatience.recip() };
-        let idle =
-            (episode.pause - if window.is_some() { 0.0 } else { bucket.burst / rate }).max(0.0);
+        let saved_up = if window.is_some() { 0.0 } else { bucket.burst / rate };
+        let idle = (episode.pause - saved_up).max(0.0);
         self.cruise(
             rate,
             SENDS_PER_REFUSAL * refused.min(8.0) * patience,

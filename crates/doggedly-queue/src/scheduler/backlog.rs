@@ -91,7 +91,10 @@ impl<T> Backlog<T> {
         }
         let mut sample: Vec<_> = sample.into_iter().rev().enumerate().collect();
         sample.sort_by_key(|(place, _)| place.reverse_bits());
-        sample.into_iter().rev().for_each(|(_, job)| self.reserve.push_front(job));
+        // Every other place goes to those already held back, which stand for another part of the input.
+        for (index, (_, job)) in sample.into_iter().enumerate() {
+            self.reserve.insert((2 * index).min(self.reserve.len()), job);
+        }
     }
 
     fn take_sample(&mut self, count: usize) -> Vec<Job<T>> {

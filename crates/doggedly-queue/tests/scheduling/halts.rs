@@ -28,6 +28,19 @@ fn a_run_of_bad_jobs_is_no_outage() {
 }
 
 #[test]
+fn a_tail_that_fails_for_good_quickly_is_no_outage_either() {
+    for jobs in [300, 1100, 1200, 1400] {
+        for status in [400, 500] {
+            let bad =
+                format!("bad_jobs = [{{ from = {}, count = 150, status = {status} }}]", jobs - 150);
+            let scenario =
+                format!("jobs = {jobs}; [[host]]; {bad}; [policy]; attempts = 2; wait = 0.005");
+            always(&scenario, 4, |trace| (trace.failed, trace.pending) == (150, 0));
+        }
+    }
+}
+
+#[test]
 fn nothing_but_bad_jobs_ends_in_the_failure_queue_too() {
     always("jobs = 30; [[host]]; fail = 1", 5, |trace| {
         (trace.failed, trace.requests) == (30, 120) && seconds(trace) < 30.0

@@ -43,7 +43,7 @@ class time_limit:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._seconds is not None and self._scope.__exit__(kind, error, traceback):
+        if self._seconds is not None and self._scope.__exit__(kind, error, traceback) and error:
             raise self._error(f"cut short after {self._seconds:.3g}s") from error
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, update_wrapper
-from types import FunctionType, MethodType
+from types import AsyncGeneratorType, FunctionType, GeneratorType, MethodType
 
 from ._native import Policy, Retrier, now
 from ._trace import ASYNC_GENERATOR, COROUTINE, GENERATOR
@@ -50,6 +50,12 @@ else:
         return _decorate(Retrier.for_function(None, options), options, target)
 
 
+_NO_GENERATORS = (
+    "a generator cannot be retried, since its caller would see items twice; "
+    "retry each step inside it, or the function that consumes it"
+)
+
+
 def _decorate(retrier: Retrier, options: dict[str, Any], function: Any) -> Any:
     if isinstance(function, (staticmethod, classmethod)):
         return type(function)(_decorate(retrier, options, function.__func__))
@@ -63,7 +69,9 @@ def _decorate(retrier: Retrier, options: dict[str, Any], function: Any) -> Any:
         wrapper = _wrap_async(retrier, function)
     else:
         refuse_async_callbacks(options)
-        wrapper = _wrap(retrier, function)
+        wrapper = _wrap(
+            retrier, _refusing_generators(function) if _wraps_generator(function) else function
+        )
     # A callable object's attributes are its state, of which a copy would go stale.
     copied = ("__dict__",) if isinstance(function, FunctionType) else ()
     return update_wrapper(wrapper, function, updated=copied)
@@ -78,16 +86,30 @@ def _refuse_unless_retriable(function: object) -> None:
         raise TypeError(f"to set the number of tries, write retry(attempts={function})")
     if not callable(function):
         raise TypeError(f"retry takes a function or a Policy, not {type(function).__name__}")
-    # With `__wrapped__`, this sees the generator under `@contextmanager` too.
+    is_manager = getattr(function, "__globals__", {}).get("__name__") == "contextlib"
+    if _is_generator(function) or (is_manager and _wraps_generator(function)):
+        raise TypeError(_NO_GENERATORS)
+
+
+def _is_generator(function: object) -> bool:
+    return bool(_flags(function) & (GENERATOR | ASYNC_GENERATOR))
+
+
+def _wraps_generator(function: object) -> bool:
     inner = getattr(function, "__wrapped__", None)
-    is_manager = getattr(getattr(function, "__code__", None), "co_filename", "").endswith(
-        "contextlib.py"
-    )
-    if _flags(inner if is_manager else function) & (GENERATOR | ASYNC_GENERATOR):
-        raise TypeError(
-            "a generator cannot be retried, since its caller would see items twice; "
-            "retry each step inside it, or the function that consumes it"
-        )
+    return isinstance(inner, FunctionType) and (_is_generator(inner) or _wraps_generator(inner))
+
+
+def _refusing_generators(function: Any) -> Any:
+    """Only its result shows whether a wrapper consumes the generator inside it or passes it on."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if isinstance(result, (GeneratorType, AsyncGeneratorType)):
+            raise TypeError(_NO_GENERATORS)
+        return result
+
+    return checked
 
 
 def _core(function: Any) -> Any:

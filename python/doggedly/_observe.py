@@ -6,6 +6,7 @@ Classes are known by name, so that no library is imported.
 from __future__ import annotations
 
 import errno
+import io
 from functools import lru_cache
 
 from . import _trace
@@ -229,7 +230,7 @@ def observe(error: BaseException, key_header: str | None = None) -> Observation:
         finding |= {
             "method": method,
             "key": key_header and _header(headers, key_header),
-            "spent_body": _is_open_stream(body),
+            "spent_body": _may_be_spent(error, method, body),
             # A redirect turns a POST into a GET only after the server has taken it.
             "delivered": method != "GET" and any(later[0] == "GET" for later in requests),
         }
@@ -259,6 +260,15 @@ def _cause(chain: list[BaseException]) -> Finding:
 def _header(headers: Any, wanted: str) -> str | None:
     pairs = headers.items() if headers else ()
     return next((str(value) for name, value in pairs if name.lower() == wanted.lower()), None)
+
+
+def _may_be_spent(error: BaseException, method: str, body: object) -> bool:
+    """Not every error leads back to the body, so a stream among the arguments counts as one."""
+    arguments = _trace.arguments(error) if method in ("POST", "PUT", "PATCH") else []
+    plain = [
+        it for it in arguments if isinstance(it, io.IOBase) or type(it).__module__ == "builtins"
+    ]
+    return any(map(_is_open_stream, (body, *plain)))
 
 
 def _is_open_stream(body: object) -> bool:

@@ -100,6 +100,19 @@ def release_locals(error: BaseException) -> None:
         traceback = traceback.tb_next
 
 
+def arguments(error: BaseException) -> list[object]:
+    """The arguments of the outermost function, other than our own, that the error has passed."""
+    traceback = error.__traceback__
+    while traceback and package(traceback.tb_frame.f_globals.get("__name__")) == "doggedly":
+        traceback = traceback.tb_next
+    if not traceback:
+        return []
+    code, local = traceback.tb_frame.f_code, traceback.tb_frame.f_locals
+    return [
+        local.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    ]
+
+
 def was_connecting(chain: list[BaseException]) -> bool:
     return any(place in _CONNECTING for link in chain for place, _ in _frames(link))
 

@@ -1,0 +1,87 @@
+import asyncio
+
+import aiohttp
+import pytest
+
+import doggedly
+from doggedly.aiohttp import middleware
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def session():
+    pool = aiohttp.TCPConnector(limit=1)
+    async with aiohttp.ClientSession(connector=pool, middlewares=[middleware(wait=0)]) as session:
+        yield session
+
+
+@pytest.mark.parametrize("size", [0, 10, 500_000])
+async def test_a_pool_of_one_is_free_for_each_retry(flaky, session, size):
+    busy = {"status": 503, "size": size}
+    async with session.get(flaky.script(busy, busy, 200), raise_for_status=True) as response:
+        assert response.status == 200
+
+
+async def test_a_stream_is_not_read_ahead(flaky, session):
+    async with session.get(flaky.script(503, "endless")) as response:
+        assert await response.content.readexactly(100_000)
+
+
+async def test_a_refusal_can_still_be_streamed(flaky, session):
+    async with session.get(flaky.script({"status": 404, "body": "gone"})) as response:
+        assert await response.content.read() == b"gone"
+
+
+async def test_a_cut_body_is_retried_when_it_is_read(flaky, session):
+    cut = {"fault": "cut", "size": 100_000, "headers": {"etag": "old"}}
+    url = flaky.script(
+        cut,
+        503,
+        cut,
+        {"body": "[1]", "headers": {"etag": "new", "content-type": "application/json"}},
+    )
+    async with session.get(url) as response:
+        assert await response.json() == [1]
+        assert (await response.read(), response.headers["etag"]) == (b"[1]", "new")
+
+
+async def test_a_cut_body_is_never_replaced_by_that_of_another_status(flaky, session):
+    async with session.get(flaky.script("cut", 404)) as response:
+        with pytest.raises(aiohttp.ClientPayloadError) as caught:
+            await response.read()
+    assert doggedly.why(caught.value).attempts == 2
+
+
+async def test_giving_up_on_one_request_does_not_touch_the_next(flaky, session):
+    url = flaky.script(*["hang_up"] * 4, 200)
+    with pytest.raises(aiohttp.ServerDisconnectedError):
+        await session.get(url)
+    async with session.get(url) as response:
+        assert response.status == 200
+
+
+@pytest.mark.parametrize("fault", ["silence", "stall"])
+async def test_the_callers_total_timeout_ends_the_call(flaky, session, fault):
+    url = flaky.script(fault, 200)
+    with pytest.raises(asyncio.TimeoutError):
+        async with session.get(url, timeout=aiohttp.ClientTimeout(total=1)) as response:
+            await response.read()
+    assert len(flaky.seen(url)) == 1
+
+
+async def test_it_works_among_other_middleware(flaky, session):
+    tries = []
+
+    async def count(request, handler):
+        tries.append(request.method)
+        return await handler(request)
+
+    chain = [count, middleware(wait=0, read_timeout=1), count]
+    async with session.get(flaky.script("silence", 200), middlewares=chain) as response:
+        assert (response.status, len(tries)) == (200, 3)

@@ -1,0 +1,126 @@
+"""The built-in classifier on the standard library's and the SDKs' own errors."""
+
+import asyncio
+import errno
+import http.client
+import json
+import socket
+import ssl
+from contextlib import closing
+
+import anthropic
+import httpx
+import openai
+import pytest
+import requests
+from support import Script
+
+import doggedly
+from doggedly import retry, why
+
+
+def raised_from(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+def judge(work, **options):
+    with doggedly.testing.no_wait() as waits, pytest.raises(Exception) as caught:
+        retry(work, attempts=2, **options)()
+    return why(caught.value).kind, why(caught.value).reason, waits
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (ConnectionRefusedError(), "connection"),
+        (BrokenPipeError(), "connection"),
+        (OSError(errno.EHOSTUNREACH, "No route to host"), "connection"),
+        (socket.gaierror(socket.EAI_AGAIN, "Temporary failure"), "connection"),
+        (ssl.SSLEOFError(), "connection"),
+        (asyncio.IncompleteReadError(b"", 5), "connection"),
+        (asyncio.TimeoutError(), "read_timeout"),
+        (requests.ConnectionError(), "connection"),
+        (requests.Timeout(), "read_timeout"),
+        (httpx.ConnectTimeout("made by a test"), "connect_timeout"),
+        (raised_from(RuntimeError(), ConnectionResetError()), "connection"),
+    ],
+    ids=repr,
+)
+def test_transient(error, kind):
+    assert doggedly.is_transient(error)
+    assert judge(Script(error))[:2] == (kind, "attempts")
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (PermissionError(errno.EACCES, "Permission denied"), "other"),
+        (OSError(errno.ENOSPC, "No space left on device"), "other"),
+        (ssl.SSLCertVerificationError(), "tls"),
+        (json.JSONDecodeError("bad", "", 0), "malformed"),
+        (requests.JSONDecodeError("bad", "", 0), "malformed"),
+        (requests.exceptions.MissingSchema(), "other"),
+        (requests.HTTPError(), "other"),
+        (requests.exceptions.SSLError(), "tls"),
+        (httpx.UnsupportedProtocol("ftp"), "other"),
+        (raised_from(TypeError(), ConnectionResetError()), "other"),
+    ],
+    ids=repr,
+)
+def test_permanent(error, kind):
+    assert not doggedly.is_transient(error)
+    assert judge(Script(error))[:2] == (kind, "permanent")
+
+
+def test_errors_that_cause_each_other_are_read_once():
+    first = RuntimeError()
+    first.__cause__ = raised_from(RuntimeError(), first)
+    assert not doggedly.is_transient(first)
+
+
+@pytest.mark.parametrize(("method", "reason"), [("GET", "attempts"), ("POST", "unsafe")])
+def test_the_method_is_found_under_http_client_and_the_callers_own_error(flaky, method, reason):
+    path = flaky.script("hang_up").removeprefix(flaky.url)
+
+    def send():
+        with closing(http.client.HTTPConnection(flaky.url.removeprefix("http://"))) as connection:
+            connection.request(method, path)
+            try:
+                connection.getresponse()
+            except OSError as error:
+                raise RuntimeError("the API failed") from error
+
+    assert judge(send)[:2] == ("connection", reason)
+
+
+def ask_openai(url):
+    with openai.OpenAI(base_url=url, api_key="key", max_retries=0) as client:
+        client.chat.completions.create(model="model", messages=[])
+
+
+def ask_anthropic(url):
+    with anthropic.Anthropic(base_url=url, api_key="key", max_retries=0) as client:
+        client.messages.create(model="model", messages=[], max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("ask", "path"), [(ask_openai, "/chat/completions"), (ask_anthropic, "/v1/messages")]
+)
+def test_the_sdks(flaky, ask, path):
+    def answering(reply, **options):
+        flaky.control("script", {f"/sdk{path}": [reply]})
+        return judge(lambda: ask(f"{flaky.url}/sdk"), jitter="none", **options)
+
+    assert answering({"status": 429, "headers": {"retry-after": "20"}}) == (
+        "throttled",
+        "attempts",
+        [20],
+    )
+    quota = '{"error": {"type": "insufficient_quota"}}'
+    assert answering({"status": 429, "body": quota}) == ("quota", "permanent", [])
+    assert answering({"status": 401}) == ("auth", "permanent", [])
+    assert answering({"fault": "hang_up"}) == ("connection", "unsafe", [])
+    assert answering({"status": 529}) == ("server", "unsafe", [])
+    assert answering({"status": 529}, idempotent=True) == ("server", "attempts", [1])
+    assert judge(lambda: ask(flaky.closed_url))[:2] == ("connection", "attempts")

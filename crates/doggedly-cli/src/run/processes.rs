@@ -61,7 +61,7 @@ impl Supervisor {
         let has_terminal = std::fs::File::open("/dev/tty").is_ok();
         let shares_group = has_terminal && (!timed || os::lists_children());
         Ok(Self {
-            signals: Signals::watch()?,
+            signals: Signals::watch(has_terminal)?,
             shares_group,
             bystanders: if shares_group { os::children(Pid::this()) } else { Vec::new() },
             kill_after,

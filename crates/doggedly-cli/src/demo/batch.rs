@@ -114,23 +114,22 @@ fn account(server: &Server, results: &str) -> anyhow::Result<bool> {
         (
             distinct == existing && results.len() as u64 == existing,
             format!(
-                "{distinct} of the {existing} items that exist arrived, in {} lines; {recovered} were recovered by a retry",
-                results.len()
+                "{distinct} of {existing} items arrived, each exactly once; retries recovered {recovered}"
             ),
         ),
         (
             refusals.values().all(|&count| count == 1),
             format!(
-                "{} missing items got {} in all: a 404 is not worth retrying",
+                "{} missing items cost {}: a 404 is not worth retrying",
                 refusals.len(),
-                words::count(refusals.values().sum::<u32>().into(), "404")
+                words::count(refusals.values().sum::<u32>().into(), "request")
             ),
         ),
         (
             payments == 1,
             format!(
-                "the server took {}: it may have gone through, so it was not sent again",
-                words::count(payments, "payment")
+                "the payment was taken {}: with its outcome unknown, it is left for you to check",
+                if payments == 1 { "once".to_owned() } else { words::count(payments, "time") }
             ),
         ),
         (

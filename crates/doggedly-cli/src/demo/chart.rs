@@ -45,6 +45,7 @@ pub fn draw(server: &Server, outage: &Outage, ended: &Receiver<()>) {
         legend.join("  ")
     ));
     let (mut throttled_before, mut down_before) = (false, false);
+    let mut last_caption = "";
     for row in 0.. {
         let (from, to) = (f64::from(row) * ROW_SECONDS, f64::from(row + 1) * ROW_SECONDS);
         if is_over(to - started.elapsed().as_secs_f64()) {
@@ -62,6 +63,8 @@ pub fn draw(server: &Server, outage: &Outage, ended: &Receiver<()>) {
             _ if counts[1] > 0 && !throttled_before => "the limit shows itself",
             _ => "",
         };
+        let caption =
+            if std::mem::replace(&mut last_caption, caption) == caption { "" } else { caption };
         (throttled_before, down_before) = (throttled_before || counts[1] > 0, down);
 
         let lengths = counts.map(|count| count.div_ceil(REQUESTS_PER_MARK));

@@ -123,7 +123,9 @@ impl Page {
             let tag = if index == 0 { "th" } else { "td" };
             self.add(format_args!("<tr>"));
             for cell in row {
-                self.add(format_args!("<{tag}>{}</{tag}>", escape(cell)));
+                // Lets a long URL wrap between its segments.
+                let cell = escape(cell).replace('/', "/<wbr>");
+                self.add(format_args!("<{tag}>{cell}</{tag}>"));
             }
             self.add(format_args!("</tr>\n"));
         }

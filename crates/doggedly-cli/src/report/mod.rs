@@ -57,7 +57,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         .context(name.clone())?;
     if let Some(read::Torn { lines, first }) = torn {
         let others = if lines > 1 { format!(" and {} more", lines - 1) } else { String::new() };
-        eprintln!("doggedly: {name}: left out line {first}{others}: cut short or damaged");
+        eprintln!("doggedly: {name}: left out line {first}{others}: cut short");
     }
 
     if let Some(path) = &args.html {

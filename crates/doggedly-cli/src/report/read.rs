@@ -55,12 +55,14 @@ pub fn each_try(
                 any_whole = true;
                 visit(&record);
             }
-            Err(error) if error.is_data() => {
+            Err(error) if error.is_eof() => {
+                torn.get_or_insert(Torn { lines: 0, first: number }).lines += 1;
+            }
+            Err(error) => {
                 let cause = error.to_string();
                 let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
                 bail!("line {number} is not the record of a try ({cause}); {ADVICE}");
             }
-            Err(_) => torn.get_or_insert(Torn { lines: 0, first: number }).lines += 1,
         }
     }
     match torn {

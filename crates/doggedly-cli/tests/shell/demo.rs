@@ -9,11 +9,7 @@ fn keeps_its_promises_behind_a_proxy_and_leaves_nothing_behind() {
     let ran = folder
         .sh(&format!("unset NO_PROXY no_proxy; HTTP_PROXY={proxy} TMPDIR=$PWD doggedly demo"))
         .ends(0, "4 failed");
-    assert!(
-        ran.stdout.contains("✓ 997 of the 997") && ran.stdout.contains("unsafe"),
-        "{}",
-        ran.stdout
-    );
+    assert!(ran.stdout.contains("✓ 997 of 997") && ran.stdout.contains("unsafe"), "{}", ran.stdout);
     assert!(folder.list("").is_empty());
 }
 

@@ -69,7 +69,9 @@ fn a_log_reads_the_same_however_it_was_saved() {
 #[test]
 fn a_torn_line_is_left_out_with_a_word() {
     let folder = Folder::new();
-    folder.write("log", format!("{LOG}{}", &LOG[..50]));
+    let first = LOG.lines().next().unwrap();
+    let cuts: String = (1..first.len()).map(|length| format!("{}\n", &first[..length])).collect();
+    folder.write("log", format!("{LOG}{cuts}"));
     assert_eq!(
         json_lines(&folder.sh("doggedly report - --json <log").ends(0, "line 9").stdout),
         report(LOG)
@@ -81,6 +83,7 @@ fn another_kind_of_file_is_refused_by_line() {
     let folder = Folder::new();
     for (log, saying) in [
         (format!("{LOG}{{\"id\": 1, \"status\": 200}}\n"), "line 9 is not the record of a try"),
+        (LOG.replace(":404", ":NaN"), "line 5 is not the record of a try"),
         (format!("My log\n{LOG}"), "line 1 is not a JSON object"),
         (LOG.replace("\"version\":1", "\"version\":2"), "upgrade"),
         ("{".repeat(5 << 20), "longer than the limit"),

@@ -38,5 +38,5 @@ pub async fn no_wait_async<F: IntoFuture>(test: F) -> F::Output {
 
 /// The waits left out so far, inside [`no_wait`] or [`no_wait_async`].
 pub fn waited() -> Duration {
-    scope::skipped()
+    Duration::from_nanos(scope::skipped())
 }

@@ -15,7 +15,7 @@ use crate::{GaveUp, clock};
 /// The time as tokio sees it, so that a test's paused clock is ours too.
 #[inline]
 pub(crate) fn now() -> Tick {
-    clock::tick(Instant::now().into_std()) + scope::skipped()
+    scope::ahead_of(clock::tick(Instant::now().into_std()))
 }
 
 pin_project! {
@@ -32,7 +32,7 @@ impl Timer {
         if then == Tick::NEVER {
             return Poll::Pending;
         }
-        let then = Instant::from_std(clock::instant(then - scope::skipped()));
+        let then = Instant::from_std(clock::instant(Tick(then.0.saturating_sub(scope::skipped()))));
         let mut sleep = self.project().sleep;
         if sleep.as_ref().as_pin_ref().is_none_or(|sleep| sleep.deadline() != then) {
             sleep.set(Some(tokio::time::sleep_until(then)));
@@ -51,7 +51,7 @@ pub(super) enum Waiting {
 
 impl Run<'_> {
     /// Waits until a try may leave.
-    #[inline]
+    #[inline(always)]
     pub fn poll_ready(
         &mut self,
         mut timer: Pin<&mut Timer>,
@@ -101,7 +101,7 @@ impl Run<'_> {
     }
 
     /// Polls the try in `slot`, and drops it when it ends. `None` says that it was cut.
-    #[inline]
+    #[inline(always)]
     pub fn poll_try<F: Future>(
         &mut self,
         mut slot: Pin<&mut Option<F>>,
@@ -109,7 +109,7 @@ impl Run<'_> {
         context: &mut Context<'_>,
     ) -> Poll<Option<F::Output>> {
         let (cut_at, must_finish) = (self.cut_at, self.must_finish);
-        self.inner.watch(cut_at, || {
+        self.inner.watch_until(cut_at, || {
             let work = slot.as_mut().as_pin_mut().expect("a try is in flight");
             let output = match work.poll(context) {
                 Poll::Ready(output) => Some(output),

@@ -8,7 +8,7 @@ use crate::{GaveUp, clock};
 
 #[inline]
 pub(crate) fn now() -> Tick {
-    clock::now() + scope::skipped()
+    scope::ahead_of(clock::now())
 }
 
 #[cold]
@@ -20,24 +20,33 @@ fn sleep(wait: Duration) {
 
 impl Run<'_> {
     /// Blocks until a try may leave.
-    #[inline]
+    #[inline(always)]
     pub fn block_until_ready(&mut self) -> Result<(), GaveUp> {
         if let Some(wait) = self.take_backoff() {
             sleep(wait);
         }
+        match self.step(now) {
+            Step::Go => Ok(()),
+            step => self.block_from(step),
+        }
+    }
+
+    #[cold]
+    fn block_from(&mut self, mut step: Step) -> Result<(), GaveUp> {
         loop {
-            match self.step(now) {
+            match step {
                 Step::Go => return Ok(()),
                 Step::WaitUntil(then) => sleep(then - now()),
                 Step::WaitForSlot(freed) => freed.wait(self.call.deadline().map(|at| at - now())),
                 Step::Stop(reason) => return Err(self.refused(reason)),
             }
+            step = self.step(now);
         }
     }
 
     /// Makes the try.
-    #[inline]
+    #[inline(always)]
     pub fn block_on<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        self.inner.watch(self.cut_at, work)
+        self.inner.watch_until(self.cut_at, work)
     }
 }

@@ -25,19 +25,19 @@ pub(crate) fn done_key(upstream: &engine::Upstream) -> Key {
 }
 
 #[inline]
-pub(super) fn succeeded(run: &Run<'_>) {
+pub(crate) fn succeeded(upstream: Option<&crate::Upstream>, attempts: u32) {
     static METADATA: Metadata<'_> =
         Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
-    match run.upstream {
+    match upstream {
         Some(upstream) => {
             metrics::with_recorder(|it| it.register_counter(&upstream.done, &METADATA))
         }
         None => counter!(CALLS, "upstream" => "", "final_state" => "done"),
     }
     .increment(1);
-    if run.call.attempts() > 1 {
-        histogram!("doggedly_attempts_to_recover", "upstream" => label(run.call.upstream()))
-            .record(run.call.attempts());
+    if attempts > 1 {
+        histogram!("doggedly_attempts_to_recover", "upstream" => label(upstream.map(crate::Upstream::engine)))
+            .record(attempts);
     }
 }
 

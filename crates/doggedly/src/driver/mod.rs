@@ -14,7 +14,7 @@ use std::time::Duration;
 #[cfg(feature = "tokio")]
 pub(crate) use asynchronous::{Timer, now as async_now};
 pub(crate) use blocking::now as blocking_now;
-use scope::Inner;
+pub(crate) use scope::Inner;
 
 use crate::classify::DynError;
 use crate::engine::{self, Call, Next, Step, Tick, Verdict};
@@ -80,7 +80,7 @@ impl<'d> Detail<'d> {
 }
 
 impl<'a> Run<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(
         policy: &'a engine::Policy,
         upstream: Option<&'a Upstream>,
@@ -101,8 +101,25 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Whether a first try needs nothing of the engine, which can then be [told](Self::catch_up)
+    /// afterwards, and only if it fails.
+    #[inline(always)]
+    pub fn can_start_later(policy: &engine::Policy, upstream: Option<&Upstream>) -> bool {
+        upstream.is_none()
+            && policy.deadline().is_none()
+            && policy.attempt_timeout().is_none()
+            && policy.idempotent() != Some(false)
+            && scope::deadline() == Tick::NEVER
+    }
+
+    /// Counts a first try that has already been made, and in which `inner` was heard.
+    pub fn catch_up(&mut self, inner: Inner, now: Tick) {
+        self.call.begin(|| now);
+        self.inner = inner;
+    }
+
     /// Asks whether a try may leave.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, now: impl Fn() -> Tick) -> Step {
         if !self.must_finish {
             self.inherit();
@@ -118,21 +135,25 @@ impl<'a> Run<'a> {
         step
     }
 
-    #[inline]
+    #[inline(always)]
     fn ask(&mut self, now: impl Fn() -> Tick) -> Step {
         #[cfg(feature = "redis")]
         if let Some(shared) = self.upstream.and_then(|upstream| upstream.shared.as_ref())
             && !scope::is_skipping()
         {
-            let turn = &mut self.slow.get_or_insert_default().turn;
-            let step = shared.begin(turn, &mut self.call, now());
-            #[cfg(feature = "tracing")]
-            if let Some(warning) = shared.take_warning() {
-                tracing::warn!(target: "doggedly", "{warning}");
-            }
-            return step;
+            return self.ask_shared(shared, now());
         }
         self.call.begin(now)
+    }
+
+    #[cfg(feature = "redis")]
+    fn ask_shared(&mut self, shared: &crate::shared::Shared, now: Tick) -> Step {
+        let step = shared.begin(&mut self.slow.get_or_insert_default().turn, &mut self.call, now);
+        #[cfg(feature = "tracing")]
+        if let Some(warning) = shared.take_warning() {
+            tracing::warn!(target: "doggedly", "{warning}");
+        }
+        step
     }
 
     #[inline]
@@ -167,12 +188,12 @@ impl<'a> Run<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn succeeded(&mut self, hints: &Hints, now: impl Fn() -> Tick) {
         self.exposed = false;
         self.call.succeeded_with(hints, &now);
         #[cfg(feature = "metrics")]
-        meters::succeeded(self);
+        meters::succeeded(self.upstream, self.call.attempts());
         #[cfg(feature = "tracing")]
         if self.call.attempts() > 1 {
             log::recovered(self, now());
@@ -248,7 +269,7 @@ impl<'a> Run<'a> {
 }
 
 impl Drop for Run<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.exposed {
             scope::note(Reason::Unsafe, None);

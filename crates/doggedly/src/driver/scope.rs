@@ -9,14 +9,37 @@ use std::time::Duration;
 use crate::engine::{self, Progress, Rng, Tick};
 use crate::{Failure, Kind, Reason, Work};
 
-thread_local! {
-    static DEADLINE: Cell<Tick> = const { Cell::new(Tick::NEVER) };
-    /// The waits left out so far, inside `testing::no_wait`.
-    static SKIPPED: Cell<Option<Duration>> = const { Cell::new(None) };
+struct Scope {
+    deadline: Cell<Tick>,
+    /// Whether waits are left out, as in `testing::no_wait`, and how many nanoseconds of them so far.
+    is_skipping: Cell<bool>,
+    skipped: Cell<u64>,
     /// How many calls have given up. A try that sees this grow had one inside it.
-    static STOPS: Cell<u64> = const { Cell::new(0) };
-    static LAST_UNSAFE: Cell<u64> = const { Cell::new(0) };
-    static LAST_STOP: Cell<Option<(Reason, Option<Kind>)>> = const { Cell::new(None) };
+    stops: Cell<u64>,
+    last_unsafe: Cell<u64>,
+    last_stop: Cell<Option<(Reason, Option<Kind>)>>,
+}
+
+thread_local! {
+    static SCOPE: Scope = const {
+        Scope {
+            deadline: Cell::new(Tick::NEVER),
+            is_skipping: Cell::new(false),
+            skipped: Cell::new(0),
+            stops: Cell::new(0),
+            last_unsafe: Cell::new(0),
+            last_stop: Cell::new(None),
+        }
+    };
+}
+
+/// Unlike `with`, `try_with` is inlined into other crates, where it is then a single instruction.
+#[inline(always)]
+fn scope<T>(look: impl FnOnce(&Scope) -> T) -> T {
+    match SCOPE.try_with(look) {
+        Ok(seen) => seen,
+        Err(_) => unreachable!("it has no destructor"),
+    }
 }
 
 /// The time left for the try in which this is called, if a deadline or `attempt_timeout` limits it.
@@ -31,49 +54,57 @@ pub fn remaining() -> Option<Duration> {
 }
 
 #[inline]
-pub(super) fn deadline() -> Tick {
-    DEADLINE.get()
+pub(crate) fn deadline() -> Tick {
+    scope(|it| it.deadline.get())
 }
 
 /// Tells the policy around this one, if there is any, that a call gave up.
 #[cold]
 pub(super) fn note(reason: Reason, kind: Option<Kind>) {
-    STOPS.set(STOPS.get() + 1);
-    LAST_STOP.set(Some((reason, kind)));
-    if reason == Reason::Unsafe {
-        LAST_UNSAFE.set(STOPS.get());
-    }
+    scope(|it| {
+        it.stops.update(|stops| stops + 1);
+        it.last_stop.set(Some((reason, kind)));
+        if reason == Reason::Unsafe {
+            it.last_unsafe.set(it.stops.get());
+        }
+    });
 }
 
 /// The call that gave up inside a try, if one did.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Inner(Option<(Reason, Option<Kind>)>);
+pub(crate) struct Inner(Option<(Reason, Option<Kind>)>);
 
 impl Inner {
-    /// Runs one stretch of a try that must end at `deadline`.
-    #[inline]
-    pub fn watch<T>(&mut self, deadline: Tick, work: impl FnOnce() -> T) -> T {
-        struct Restore(Tick);
-        impl Drop for Restore {
-            #[inline]
-            fn drop(&mut self) {
-                DEADLINE.set(self.0);
-            }
-        }
-        let stops = STOPS.get();
-        let _outer = (deadline != Tick::NEVER)
-            .then(|| Restore(DEADLINE.replace(deadline.min(DEADLINE.get()))));
+    /// Runs one stretch of a try.
+    #[inline(always)]
+    pub fn watch<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let stops = scope(|it| it.stops.get());
         let output = work();
-        if STOPS.get() != stops {
+        if scope(|it| it.stops.get()) != stops {
             *self = self.heard_since(stops);
         }
         output
     }
 
+    /// Runs one stretch of a try that must end at `deadline`.
+    #[inline(always)]
+    pub fn watch_until<T>(&mut self, deadline: Tick, work: impl FnOnce() -> T) -> T {
+        struct Restore(Tick);
+        impl Drop for Restore {
+            #[inline(always)]
+            fn drop(&mut self) {
+                scope(|it| it.deadline.set(self.0));
+            }
+        }
+        let _outer = Restore(scope(|it| it.deadline.replace(deadline.min(it.deadline.get()))));
+        self.watch(work)
+    }
+
     #[cold]
     fn heard_since(self, stops: u64) -> Inner {
-        let was_unsafe = matches!(self.0, Some((Reason::Unsafe, _))) || LAST_UNSAFE.get() > stops;
-        Inner(if was_unsafe { Some((Reason::Unsafe, None)) } else { LAST_STOP.get() })
+        let (last_unsafe, last_stop) = scope(|it| (it.last_unsafe.get(), it.last_stop.get()));
+        let was_unsafe = matches!(self.0, Some((Reason::Unsafe, _))) || last_unsafe > stops;
+        Inner(if was_unsafe { Some((Reason::Unsafe, None)) } else { last_stop })
     }
 
     /// The reason for which an inner policy gave up on this failure, if it did.
@@ -94,32 +125,44 @@ impl Inner {
     }
 }
 
-/// Runs `work` with waits left out and added to `skipped`.
-pub(crate) fn skipping<T>(skipped: &mut Duration, work: impl FnOnce() -> T) -> T {
-    struct Restore<'s>(&'s mut Duration, Option<Duration>);
+/// Runs `work` with waits left out, and their nanoseconds added to `skipped`.
+pub(crate) fn skipping<T>(skipped: &mut u64, work: impl FnOnce() -> T) -> T {
+    struct Restore<'s>(&'s mut u64, (bool, u64));
     impl Drop for Restore<'_> {
         fn drop(&mut self) {
-            *self.0 = SKIPPED.replace(self.1).unwrap_or_default();
+            *self.0 = swap(self.1).1;
         }
     }
-    let outer = SKIPPED.replace(Some(*skipped));
+    fn swap((is_skipping, skipped): (bool, u64)) -> (bool, u64) {
+        scope(|it| (it.is_skipping.replace(is_skipping), it.skipped.replace(skipped)))
+    }
+    let outer = swap((true, *skipped));
     let _restore = Restore(skipped, outer);
     work()
 }
 
-/// How far the drivers' clock is ahead of the real one.
+/// How many nanoseconds the drivers' clock is ahead of the real one.
 #[inline]
-pub(crate) fn skipped() -> Duration {
-    SKIPPED.get().unwrap_or_default()
+pub(crate) fn skipped() -> u64 {
+    scope(|it| it.skipped.get())
 }
 
+/// The drivers' time for a real one.
+#[inline]
+pub(super) fn ahead_of(real: Tick) -> Tick {
+    Tick(real.0.saturating_add(skipped()))
+}
+
+/// Whether waits are being left out.
 #[inline]
 pub(super) fn is_skipping() -> bool {
-    SKIPPED.get().is_some()
+    scope(|it| it.is_skipping.get())
 }
 
 /// Moves the clock on instead of waiting, if waits are being left out.
 pub(super) fn skip(wait: Duration) -> bool {
-    SKIPPED.set(SKIPPED.get().map(|skipped| skipped.saturating_add(wait)));
+    if is_skipping() {
+        scope(|it| it.skipped.update(|skipped| (Tick(skipped) + wait).0));
+    }
     is_skipping()
 }

@@ -35,7 +35,7 @@ where
     type Output = Result<T, Error<E, K>>;
     type IntoFuture = RetryFuture<'a, W, F, T, E, R, K>;
 
-    #[inline]
+    #[inline(always)]
     fn into_future(self) -> Self::IntoFuture {
         RetryFuture {
             in_flight: None,
@@ -61,20 +61,27 @@ where
         let mut this = self.project();
         loop {
             if this.in_flight.is_none() && this.race.is_none() {
-                if let Err(gave_up) =
-                    ready!(this.tries.run.poll_ready(this.timer.as_mut(), context))
-                {
-                    return Poll::Ready(this.tries.give_up(gave_up, None));
+                if this.hedge.is_none() && this.tries.can_skip_engine() {
+                    this.in_flight.set(Some((this.work)()));
+                } else {
+                    let run = this.tries.engine();
+                    if let Err(gave_up) = ready!(run.poll_ready(this.timer.as_mut(), context)) {
+                        return Poll::Ready(this.tries.give_up(gave_up, None));
+                    }
+                    this.in_flight.set(Some(run.block_on(&mut *this.work)));
+                    if let Some(hedge) = this.hedge {
+                        *this.race = Some(Box::new(Race::new(hedge)));
+                    }
                 }
-                this.in_flight.set(Some(this.tries.run.block_on(&mut *this.work)));
-                *this.race = this.hedge.map(|hedge| Box::new(Race::new(hedge)));
             }
             let (first, timer) = (this.in_flight.as_mut(), this.timer.as_mut());
             let result = ready!(match this.race {
-                None => this.tries.run.poll_try(first, timer, context),
-                Some(race) => race.poll(this.tries, this.work, first, timer, context),
+                None => this.tries.poll_try(first, timer, context),
+                Some(race) => {
+let ended = race.poll(this.tries, this.work, first, timer, context);
+this.race.take_if(|_| ended.is_ready());
+ended}
             });
-            *this.race = None;
             if let Some(end) = this.tries.settle(result, async_now) {
                 return Poll::Ready(end);
             }

@@ -41,7 +41,7 @@ impl<'a, F: Future<Output = Result<T, E>>, T, E> Race<'a, F, E> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<T, E>>> {
         if first.is_some() {
-            match tries.run.poll_try(first.as_mut(), timer, context) {
+            match tries.poll_try(first.as_mut(), timer, context) {
                 Poll::Ready(Some(Ok(value))) => return self.won(value),
                 Poll::Ready(Some(Err(error))) if matches!(self.copy, Second::InFlight(..)) => {
                     self.first_error = Some(error);
@@ -78,7 +78,7 @@ impl<'a, F: Future<Output = Result<T, E>>, T, E> Race<'a, F, E> {
                 Second::Due(at) => match timer.as_mut().poll_until(at, context) {
                     Poll::Pending => break self.copy = Second::Due(at),
                     Poll::Ready(()) => {
-                        tries.run.hedged(self.hedge).map_or(Second::Over, Second::Admitting)
+                        tries.engine().hedged(self.hedge).map_or(Second::Over, Second::Admitting)
                     }
                 },
                 Second::Admitting(mut run) => match run.poll_ready(timer.as_mut(), context) {

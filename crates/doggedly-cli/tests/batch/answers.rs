@@ -55,6 +55,23 @@ fn a_body_is_kept_as_json_text_or_base64() {
 }
 
 #[test]
+fn a_cut_compressed_body_is_retried_and_a_corrupt_one_is_not() {
+    let server = Server::start();
+    let whole = || Reply::ok("text ".repeat(500)).gzip();
+    let workspace = Workspace::with_urls([
+        server.script("/cut", [whole().cut_after(20), whole()]),
+        server.script(
+            "/corrupt",
+            [Reply::ok("this is not gzip at all").header("content-encoding", "gzip")],
+        ),
+    ]);
+    workspace.batch("in.txt").exits(1);
+    assert_eq!(workspace.results()[0]["text"], "text ".repeat(500));
+    let failure = &workspace.failures()[0];
+    assert_eq!((&failure["kind"], &failure["attempts"]), (&json!("malformed"), &json!(1)));
+}
+
+#[test]
 fn an_unmet_expectation_fails_the_job_without_a_retry() {
     let server = Server::start();
     let bodies = [

@@ -76,6 +76,7 @@ fn rows_read_the_same_however_they_were_saved() {
     ] {
         assert_eq!(urls("in.csv", text, TEMPLATE), expected, "{text}");
     }
+    assert_eq!(urls("in", format!("Customers\n// exported\n{jsonl}"), TEMPLATE), expected);
     let gbk = b"id,full_name\n1,\xc0\xee\n";
     assert_eq!(
         urls("in.csv", gbk, &format!("{TEMPLATE} --encoding gbk")),
@@ -148,6 +149,7 @@ fn bad_input_is_refused_with_its_place_before_anything_is_sent_or_written() {
         ("id,name\n1,\"a\nb\"\n\n\nTotal 2\n".into(), rows.clone(), "line 6: only 1"),
         ("id,name\n1,a\n2,\"b\n3,c\n".into(), rows.clone(), "line 3: a quote is never closed"),
         ("id,name\n1,a\n,b\n".into(), rows.clone(), "line 3: `id` is empty"),
+        ("id,sum\n1,5\nTotal,5\n\n".into(), rows.clone(), "line 3: the last row looks like totals"),
         ("id\n..\n".into(), rows.clone(), "line 2: `id` is empty or only dots"),
         (b"id,name\n1,caf\xe9\n".into(), rows.clone(), "line 2: not UTF-8"),
         (b"i\0d\0\n\0".into(), rows.clone(), "--encoding utf-16le"),

@@ -6,6 +6,7 @@ mod crashes;
 mod halts;
 mod inputs;
 mod limits;
+mod postgres;
 mod resuming;
 mod scenarios;
 mod secrets;

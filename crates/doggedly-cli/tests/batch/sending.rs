@@ -185,11 +185,26 @@ fn tls_needs_a_trusted_certificate_and_speaks_http2() {
 }
 
 #[test]
+fn a_post_stuck_in_its_handshake_never_left_and_is_tried_again() {
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let workspace = Workspace::with_urls([format!("https://{}/pay", mute.local_addr().unwrap())]);
+    workspace.batch("in.txt -X POST --connect-timeout 100ms --attempts 2").exits(1);
+    let failure = &workspace.failures()[0];
+    assert_eq!(
+        (&failure["kind"], &failure["reason"]),
+        (&json!("connect_timeout"), &json!("attempts"))
+    );
+}
+
+#[test]
 fn the_proxy_variables_are_honoured() {
     let server = Server::start();
     let mut workspace = Workspace::with_urls([server.closed_url("/through")]);
     workspace.set("HTTP_PROXY", &server.url(""));
     workspace.batch("in.txt").exits(0);
+    assert_eq!(server.requests("/through").len(), 1);
+    workspace.set("NO_PROXY", "127.0.0.1");
+    workspace.batch("in.txt --fresh").exits(1);
     assert_eq!(server.requests("/through").len(), 1);
 }
 

@@ -4,9 +4,12 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use url::{Position, Url};
+use http::uri::{Authority, Uri};
+use hyper_util::client::proxy::matcher::Matcher;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::exchange::Carrier;
+use crate::client::direct::DirectClient;
 use crate::client::{ClientError, ClientOptions, IDLE_TIMEOUT};
 
 /// So many hosts are given kept-alive connections from their first request on.
@@ -18,8 +21,11 @@ const REMEMBERED: usize = 4096;
 /// The HTTP library limits idle connections per host only, so a list of 100,000 hosts would use
 /// up the sockets. Hosts beyond a few therefore go through a client that keeps none.
 pub(super) struct Clients {
-    keeping: reqwest::Client,
-    closing: reqwest::Client,
+    /// Each pair is a client that closes its connections, and one that keeps them.
+    direct: [DirectClient; 2],
+    proxied: [reqwest::Client; 2],
+    /// Which requests the proxy variables apply to. reqwest reads them in the same way.
+    environment: Matcher,
     hosts: RefCell<Hosts>,
 }
 
@@ -34,8 +40,9 @@ struct Hosts {
 impl Clients {
     pub fn new(options: &ClientOptions) -> Result<Self, ClientError> {
         Ok(Self {
-            keeping: options.build()?,
-            closing: options.build_without_keep_alive()?,
+            direct: [false, true].map(|keep_alive| DirectClient::new(options, keep_alive)),
+            proxied: [options.build_without_keep_alive()?, options.build()?],
+            environment: Matcher::from_system(),
             hosts: RefCell::new(Hosts {
                 kept: HashMap::new(),
                 seen: vec![0; REMEMBERED],
@@ -44,9 +51,13 @@ impl Clients {
         })
     }
 
-    pub fn for_url(&self, url: &Url, now: Instant) -> &reqwest::Client {
-        let host = xxh3_64(url[Position::BeforeHost..Position::AfterPort].as_bytes());
-        if self.hosts.borrow_mut().keeps(host, now) { &self.keeping } else { &self.closing }
+    pub fn for_uri(&self, uri: &Uri, now: Instant) -> Carrier<'_> {
+        let host = xxh3_64(uri.authority().map_or("", Authority::as_str).as_bytes());
+        let keeps = usize::from(self.hosts.borrow_mut().keeps(host, now));
+        match self.environment.intercept(uri) {
+            Some(_) => Carrier::Proxied(&self.proxied[keeps]),
+            None => Carrier::Direct(&self.direct[keeps]),
+        }
     }
 }
 

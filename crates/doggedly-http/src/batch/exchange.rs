@@ -5,15 +5,32 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Kind, Policy, Work};
-use reqwest::{Client, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
 use super::setback::Setback;
+use crate::client::direct::{Answer, AnyError, DirectClient};
 
 /// How much is read of an answer that is no result. If that is all of it, its connection is kept.
 const REFUSAL_BYTES: usize = 16 << 10;
 /// The status says what happened, so its explanation is not worth a long wait.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
+
+/// The client that carries a request.
+#[derive(Clone, Copy)]
+pub(super) enum Carrier<'a> {
+    Direct(&'a DirectClient),
+    Proxied(&'a reqwest::Client),
+}
+
+async fn send_proxied(
+    client: &reqwest::Client,
+    request: http::Request<Bytes>,
+) -> Result<Answer, AnyError> {
+    let answer = client.execute(request.try_into()?).await.map_err(reqwest::Error::without_url)?;
+    Ok(http::Response::from(answer).map(|body| body.map_err(AnyError::from).boxed_unsync()))
+}
 
 /// How long a try may take.
 #[derive(Clone, Copy)]
@@ -23,31 +40,53 @@ pub(super) struct Patience {
 }
 
 impl Patience {
-    async fn wait<T>(self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Setback> {
+    /// When the wait that starts now is over.
+    fn end(self) -> Result<Instant, Setback> {
         let now = Instant::now();
-        match now.checked_add(self.silence).into_iter().chain(self.until).min() {
+        let silence_ends = now + self.silence.min(Duration::from_secs(u32::MAX.into()));
+        match self.until {
             // A body that never pauses would otherwise never meet the timer.
-            Some(end) if end <= now => return Err(Setback::TimedOut),
-            Some(end) => timeout_at(end, step).await.map_err(|_| Setback::TimedOut)?,
-            None => step.await,
+            Some(until) if until <= now => Err(Setback::TimedOut),
+            until => Ok(until.map_or(silence_ends, |until| until.min(silence_ends))),
         }
-        .map_err(|error| Setback::Transport(error.without_url()))
     }
 
-    pub async fn send(self, client: &Client, request: Request) -> Result<Response, Setback> {
-        self.wait(client.execute(request)).await
+    pub async fn send(
+        self,
+        carrier: Carrier<'_>,
+        request: http::Request<Bytes>,
+    ) -> Result<Answer, Setback> {
+        let answer = match carrier {
+            Carrier::Direct(client) => {
+                timeout_at(self.end()?, client.send(request.map(Full::new))).await
+            }
+            Carrier::Proxied(client) => {
+                timeout_at(self.end()?, Box::pin(send_proxied(client, request))).await
+            }
+        };
+        answer.map_err(|_| Setback::TimedOut)?.map_err(Setback::Transport)
+    }
+
+    async fn piece(self, answer: &mut Answer) -> Result<Option<Bytes>, Setback> {
+        let frame = timeout_at(self.end()?, answer.body_mut().frame())
+            .await
+            .map_err(|_| Setback::TimedOut)?;
+        Ok(frame
+            .transpose()
+            .map_err(Setback::Transport)?
+            .map(|frame| frame.into_data().unwrap_or_default()))
     }
 
     /// Hands `keep` the body piece by piece, unless it is longer than `limit` after unpacking.
     pub async fn receive(
         self,
-        response: &mut Response,
+        answer: &mut Answer,
         limit: u64,
         mut keep: impl FnMut(Bytes) -> io::Result<()>,
     ) -> Result<(), Setback> {
-        let mut received = 0;
-        while received + response.content_length().unwrap_or(0).min(u64::MAX - received) <= limit {
-            let Some(piece) = self.wait(response.chunk()).await? else {
+        let mut received = 0_u64;
+        while received.saturating_add(answer.size_hint().lower()) <= limit {
+            let Some(piece) = self.piece(answer).await? else {
                 return Ok(());
             };
             received += piece.len() as u64;
@@ -58,12 +97,12 @@ impl Patience {
     }
 
     /// As much of the start of the body as comes quickly.
-    pub async fn skim(self, response: &mut Response) -> Vec<u8> {
+    pub async fn skim(self, answer: &mut Answer) -> Vec<u8> {
         let soon = Instant::now() + REFUSAL_TIME;
         let brief = Self { until: Some(self.until.map_or(soon, |until| until.min(soon))), ..self };
         let mut start = Vec::new();
         while start.len() < REFUSAL_BYTES
-            && let Ok(Some(piece)) = brief.wait(response.chunk()).await
+            && let Ok(Some(piece)) = brief.piece(answer).await
         {
             start.extend_from_slice(&piece);
         }

@@ -4,7 +4,7 @@
 //! should be, and the next run completes it.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -116,7 +116,7 @@ impl ResultsFile {
 }
 
 /// Writes all of a shared batch's results in one step, since its workers may share the file too.
-/// A file that holds anything else is set aside first.
+/// A file that holds another batch's results is set aside first.
 pub fn replace_results_file(path: &Path, batch: &Batch) -> Result<Repair, ResultsError> {
     let failed = |error| explain(path, &error);
     let directory = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
@@ -124,12 +124,18 @@ pub fn replace_results_file(path: &Path, batch: &Batch) -> Result<Repair, Result
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(directory);
     let mut whole = BufWriter::with_capacity(BUFFER_BYTES, whole.map_err(failed)?);
-    batch.results(Order::Finished { skip: 0 }, |_, line| whole.write_all(line).map_err(failed))?;
+    let mut first_line = Vec::new();
+    if let Ok(earlier) = File::open(path) {
+        BufReader::new(earlier).read_until(b'\n', &mut first_line)?;
+    }
+    let mut ours = false;
+    batch.results(Order::Input, |_, line| {
+        ours |= line.starts_with(&first_line);
+        whole.write_all(line).map_err(failed)
+    })?;
     let whole = whole.into_inner().map_err(|error| failed(error.into_error()))?;
     let mut repair = Repair::default();
-    if let Ok(earlier) = File::open(path)
-        && whole_lines_of(batch, &earlier)?.is_none()
-    {
+    if !ours && !first_line.is_empty() {
         repair.set_aside = Some(set_aside(path)?);
     }
     whole.persist(path).map_err(|error| failed(error.error))?;

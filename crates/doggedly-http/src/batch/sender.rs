@@ -10,11 +10,12 @@ use doggedly_core::{Failure, Kind, Policy, Redactor, Sent, Work};
 use doggedly_queue::{Attempt, Control, Details, Ended, Fate, Handler, Job, Outcome};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use reqwest::{Client, Response};
+
+use hyper::body::Body;
 use tokio::time::Instant;
 
 use super::clients::Clients;
-use super::exchange::Patience;
+use super::exchange::{Carrier, Patience};
 use super::expect::{self, Expect};
 use super::record::{self, Note};
 use super::result::{self, Content, Facts};
@@ -22,14 +23,17 @@ use super::route::{Proxied, Route};
 use super::save::SaveDir;
 use super::setback::{Refusal, Setback};
 use super::step::{Step, Steps};
+use crate::client::direct::Answer;
 use crate::client::redirect::Hop;
-use crate::client::{ClientError, ClientOptions, Log, Variables};
+use crate::client::{ClientError, ClientOptions, Log, Variables, headers};
 use crate::input::{Plan, Request};
 use crate::proxy::{Blame, Lease, NoExit, Pool};
 
 /// The largest body that is held in memory, unless the user says otherwise.
 pub const DEFAULT_MAX_BODY: u64 = 64_000_000;
 
+/// The most memory that a body is given on its server's word.
+const RESERVED_BYTES: u64 = 4 << 20;
 const EXCERPT_BYTES: usize = 300;
 /// The most lanes whose last excerpt is kept.
 const LANES_EXPLAINED: usize = 1000;
@@ -102,9 +106,10 @@ impl<'a> Sender<'a> {
 
     async fn exchange(
         &self,
-        client: &Client,
+        carrier: Carrier<'_>,
+        request: http::Request<Bytes>,
         attempt: &Attempt,
-        step: &mut Step<'_>,
+        step: &Step<'_>,
         note: &mut Note,
     ) -> Result<Outcome, Setback> {
         let policy = self.settings.policy;
@@ -112,7 +117,7 @@ impl<'a> Sender<'a> {
             silence: policy.read_timeout(step.work),
             until: attempt.timeout.and_then(|timeout| note.started.checked_add(timeout)),
         };
-        let mut response = patience.send(client, self.steps.outgoing(&attempt.job, step)).await?;
+        let mut response = patience.send(carrier, request).await?;
         let status = response.status();
         note.status = Some(status);
         let accepted = !policy.is_failure(status.as_u16());
@@ -131,12 +136,13 @@ impl<'a> Sender<'a> {
         Err(Setback::Refused(Box::new(Refusal { failure, why: String::new(), body })))
     }
 
-    fn follow(&self, step: &Step, response: &Response) -> Result<Option<Outcome>, Setback> {
+    fn follow(&self, step: &Step, response: &Answer) -> Result<Option<Outcome>, Setback> {
         let request = &step.request;
-        let here = step
-            .hop
-            .clone()
-            .unwrap_or_else(|| Hop::first(request.method.clone(), response.url().clone()));
+        let here = step.hop.clone().unwrap_or_else(|| {
+            let mut url = request.url.clone();
+            headers::take_userinfo(&mut url);
+            Hop::first(request.method.clone(), url)
+        });
         let next = here.follow(response.status(), response.headers());
         let next = next.map_err(|cause| Setback::answer(Kind::Malformed, cause, Vec::new()))?;
         Ok(next.map(|next| Outcome::Moved {
@@ -161,7 +167,7 @@ impl<'a> Sender<'a> {
         attempt: &Attempt,
         step: &Step<'_>,
         patience: Patience,
-        response: &mut Response,
+        response: &mut Answer,
         note: &mut Note,
     ) -> Result<Bytes, Setback> {
         let SenderSettings { plan, redactor, expect, save, max_body, .. } = &self.settings;
@@ -173,7 +179,9 @@ impl<'a> Sender<'a> {
             .map_err(Setback::Disk)?;
         let in_memory = file.is_none() || !expect.is_empty();
         let limit = max_body.unwrap_or(if in_memory { DEFAULT_MAX_BODY } else { u64::MAX });
-        let mut body = Vec::new();
+        let announced =
+            if in_memory { response.size_hint().lower().min(limit).min(RESERVED_BYTES) } else { 0 };
+        let mut body = Vec::with_capacity(announced as usize);
         let keep = |piece: Bytes| {
             if in_memory {
                 body.extend_from_slice(&piece);
@@ -190,8 +198,7 @@ impl<'a> Sender<'a> {
             }
         }
         if let Some(file) = file {
-            content =
-                Content::File(file.keep(response.url(), content_type).map_err(Setback::Disk)?);
+            content = Content::File(file.keep(step.url(), content_type).map_err(Setback::Disk)?);
         }
         let url = redactor.url(step.request.written_url());
         let row = plan.shown_row(&step.row).map(|row| match url {
@@ -289,20 +296,26 @@ impl Handler for Sender<'_> {
     async fn run(&self, attempt: Attempt, mut lease: Option<Lease>) -> (Outcome, Note) {
         let job = &attempt.job;
         let mut note = Note::new(Instant::now());
-        let mut step = match self.steps.next(job, attempt.number) {
-            Ok(step) => step,
+        let prepared = self
+            .steps
+            .next(job, attempt.number)
+            .and_then(|mut step| Ok((self.steps.outgoing(job, &mut step)?, step)));
+        let (request, step) = match prepared {
+            Ok(prepared) => prepared,
             Err(cause) => {
                 let failure = Failure::of(Kind::Other).with_sent(Sent::No);
                 let refusal = Refusal { failure, why: cause.to_string(), body: Vec::new() };
                 return (self.failed(job, refusal, None, None), note);
             }
         };
-        let client = match (&self.route, &lease) {
-            (_, Some(lease)) => lease.client(),
-            (Route::Direct(clients), None) => clients.for_url(step.url(), note.started.into_std()),
+        let carrier = match (&self.route, &lease) {
+            (_, Some(lease)) => Carrier::Proxied(lease.client()),
+            (Route::Direct(clients), None) => {
+                clients.for_uri(request.uri(), note.started.into_std())
+            }
             (Route::Proxied(_), None) => return (Outcome::Unsent, note),
         };
-        let exchanged = self.exchange(client, &attempt, &mut step, &mut note).await;
+        let exchanged = self.exchange(carrier, request, &attempt, &step, &mut note).await;
         if matches!(exchanged, Err(Setback::Transport(_) | Setback::TimedOut)) {
             // A status counts only with its whole answer.
             note.status = None;
@@ -316,7 +329,9 @@ impl Handler for Sender<'_> {
         let blame = match (&mut lease, note.status, &exchanged) {
             (None, ..) => Blame::Target,
             (Some(lease), Some(status), _) => lease.answered(status),
-            (Some(lease), None, Err(Setback::Transport(error))) => lease.failed(error),
+            (Some(lease), None, Err(Setback::Transport(error))) => {
+                error.downcast_ref().map_or(Blame::Target, |error| lease.failed(error))
+            }
             (Some(lease), None, _) => lease.timed_out(),
         };
         let outcome = match (exchanged.map_err(Setback::into_refusal), blame) {

@@ -1,13 +1,14 @@
 //! The ways in which a try falls short.
 
-use std::error::Error;
 use std::io;
 
 use doggedly_core::{Failure, Kind, Sent};
 
+use crate::client::direct::{self, AnyError};
+
 /// Why a try brought no result.
 pub(super) enum Setback {
-    Transport(reqwest::Error),
+    Transport(AnyError),
     TimedOut,
     /// An answer came, and it will not do.
     Refused(Box<Refusal>),
@@ -39,12 +40,8 @@ impl Setback {
             }
             Self::Transport(error) => {
                 // The outer errors name the library's layers; the innermost names the cause.
-                let causes =
-                    std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-                (
-                    doggedly::reqwest::failure(&error),
-                    causes.last().map(ToString::to_string).unwrap_or_default(),
-                )
+                let cause = direct::causes(&*error).last().map(ToString::to_string);
+                (direct::failure(&error), cause.unwrap_or_default())
             }
         };
         Ok(Refusal { failure, why, body: Vec::new() })

@@ -1,10 +1,12 @@
 //! The request that a job's next try sends: its own, or the hop that its redirects have led to.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use doggedly_core::{Policy, Work};
 use doggedly_queue::Job;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
-use http::{HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use super::resume::Hops;
@@ -90,13 +92,11 @@ impl<'a> Steps<'a> {
     }
 
     /// The request for the wire. The step keeps its URL, and gives up its headers and its body.
-    pub fn outgoing(&self, job: &Job, step: &mut Step) -> reqwest::Request {
+    pub fn outgoing(&self, job: &Job, step: &mut Step) -> Result<http::Request<Bytes>, Invalid> {
         let mut headers = std::mem::take(&mut step.request.headers);
         let mut body = step.request.body.take();
-        let (mut method, mut url) = (step.request.method.clone(), step.request.url.clone());
-        if let Some(login) = headers::take_userinfo(&mut url) {
-            headers.entry(AUTHORIZATION).or_insert(login);
-        }
+        let (mut method, mut url) = (step.request.method.clone(), Cow::Borrowed(&step.request.url));
+        move_login(&mut url, &mut headers);
         if let Some(name) = self.key_header.as_ref().filter(|_| step.work.keyed)
             && headers.get(name).is_none_or(HeaderValue::is_empty)
         {
@@ -104,11 +104,10 @@ impl<'a> Steps<'a> {
             headers.insert(name, key.try_into().expect("a key is ASCII"));
         }
         if let Some(hop) = &step.hop {
-            (method, url, headers) = (hop.method.clone(), hop.url.clone(), hop.headers(&headers));
+            (method, url, headers) =
+                (hop.method.clone(), Cow::Borrowed(&hop.url), hop.headers(&headers));
             body = body.filter(|_| hop.with_body);
-            if let Some(login) = headers::take_userinfo(&mut url) {
-                headers.entry(AUTHORIZATION).or_insert(login);
-            }
+            move_login(&mut url, &mut headers);
         }
         // Many servers answer 411 to a POST that does not say that its length is zero.
         if body.as_ref().is_none_or(Bytes::is_empty)
@@ -116,9 +115,18 @@ impl<'a> Steps<'a> {
         {
             headers.insert(CONTENT_LENGTH, HeaderValue::from(0));
         }
-        let mut outgoing = reqwest::Request::new(method, url);
-        *outgoing.headers_mut() = headers;
-        *outgoing.body_mut() = body.map(Into::into);
-        outgoing
+        let mut outgoing = http::Request::new(body.unwrap_or_default());
+        *outgoing.uri_mut() = url.as_str().parse().map_err(Invalid::new)?;
+        (*outgoing.method_mut(), *outgoing.headers_mut()) = (method, headers);
+        Ok(outgoing)
+    }
+}
+
+/// Sends a URL's `user:password@` as the header that it stands for, unless one is given.
+fn move_login(url: &mut Cow<Url>, headers: &mut HeaderMap) {
+    if url.authority().contains('@')
+        && let Some(login) = headers::take_userinfo(url.to_mut())
+    {
+        headers.entry(AUTHORIZATION).or_insert(login);
     }
 }

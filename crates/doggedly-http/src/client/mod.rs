@@ -1,6 +1,7 @@
 //! What all HTTP work shares: the client, the redirect rule, headers, variables, text files and the log.
 
 mod body;
+pub(crate) mod direct;
 pub mod headers;
 mod log;
 mod options;

@@ -12,7 +12,9 @@ use super::Tls;
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// The largest HTTP/2 response head. For HTTP/1.1, hyper's own limit is about the same.
-const MAX_HEAD_BYTES: u32 = 400 * 1024;
+pub(super) const MAX_HEAD_BYTES: u32 = 400 * 1024;
+
+pub(super) const AGENT: &str = concat!("doggedly/", env!("CARGO_PKG_VERSION"));
 
 /// Which way requests leave this machine.
 #[derive(Clone, Default)]
@@ -66,7 +68,7 @@ impl ClientOptions {
 
     fn builder(&self) -> Result<reqwest::ClientBuilder, ClientError> {
         let mut builder = reqwest::Client::builder()
-            .user_agent(concat!("doggedly/", env!("CARGO_PKG_VERSION")))
+            .user_agent(AGENT)
             .tls_backend_preconfigured(self.tls.config())
             .retry(reqwest::retry::never())
             .redirect(reqwest::redirect::Policy::none())

@@ -34,7 +34,10 @@ pub(super) fn trim(text: &str) -> &str {
 
 /// Whether a trimmed line is a comment, or an empty row as a spreadsheet saves it.
 pub(super) fn says_nothing(line: &str) -> bool {
-    line.starts_with('#') || line.bytes().all(|byte| b",;\t \"".contains(&byte))
+    line.starts_with('#')
+        || line.starts_with("// ")
+        || line.starts_with("```")
+        || line.bytes().all(|byte| b",;\t \"".contains(&byte))
 }
 
 pub(super) struct Lines<R> {

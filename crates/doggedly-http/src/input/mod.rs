@@ -12,6 +12,7 @@ mod request;
 mod row;
 mod table;
 mod template;
+mod urls;
 
 pub use json::{MAX_JSON_DEPTH, nests_too_deeply};
 pub use lines::MAX_LINE_BYTES;

@@ -7,9 +7,10 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::request::{parse_method, parse_url};
+use super::request::parse_method;
 use super::row::{Cell, Members, Source, same_name};
 use super::template::{Body, Secrets, Template, content_type};
+use super::urls::UrlParser;
 use super::{Identity, Invalid, Request, Row, refuse};
 use crate::client::{Variables, headers};
 
@@ -40,6 +41,7 @@ pub struct Plan {
     row_headers: Vec<(HeaderName, Template)>,
     id: Option<String>,
     digest: u64,
+    urls: UrlParser,
 }
 
 impl Plan {
@@ -74,6 +76,7 @@ impl Plan {
             method,
             fixed_headers,
             row_headers,
+            urls: UrlParser::default(),
             id: flags.id.clone(),
         };
         if plan.url.is_some() && plan.columns().next().is_none() {
@@ -149,14 +152,14 @@ impl Plan {
     pub fn request(&self, row: &Row) -> Result<Request, Invalid> {
         let (url, written_url) = match &self.url {
             Some(template) => (
-                parse_url(&template.render(row, Secrets::Shown)?)?,
+                self.urls.parse(&template.render(row, Secrets::Shown)?)?,
                 template
                     .has_variables()
                     .then(|| template.render(row, Secrets::Named))
                     .transpose()?,
             ),
             None => match row.filled("url")? {
-                Some(url) => (parse_url(url.text()?.trim())?, None),
+                Some(url) => (self.urls.parse(url.text()?.trim())?, None),
                 None => refuse!("there is no `url`; add one, or give --url with a template"),
             },
         };

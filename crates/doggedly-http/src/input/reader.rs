@@ -4,7 +4,7 @@ use std::io::{BufRead, Cursor, Read};
 use std::path::Path;
 
 use super::lines::{self, Lines};
-use super::row::{Source, WHOLE_ROW};
+use super::row::{Source, WHOLE_ROW, same_name};
 use super::table::{Header, Table};
 use super::{InputError, Invalid, MAX_JSON_DEPTH, Plan, nests_too_deeply, refuse};
 use crate::client::text::{self, Encoding};
@@ -22,7 +22,10 @@ enum Format<'a> {
         tabular: bool,
         started: bool,
     },
-    Json(Lines<Text<'a>>),
+    Json {
+        lines: Lines<Text<'a>>,
+        started: bool,
+    },
     Table(Box<Table<Text<'a>>>),
 }
 
@@ -48,12 +51,16 @@ impl<'a> Reader<'a> {
         let opening = String::from_utf8_lossy(&head);
         let mut said =
             opening.split(['\n', '\r']).map(lines::trim).filter(|line| !lines::says_nothing(line));
-        let first = said.next();
+        let first = said.clone().next();
         let source: Text = Box::new(Cursor::new(head.clone()).chain(rest));
         let tabular = name.extension().is_some_and(|extension| {
             extension.eq_ignore_ascii_case("csv") || extension.eq_ignore_ascii_case("tsv")
         });
         let mut columns: Vec<_> = plan.columns().filter(|&column| column != WHOLE_ROW).collect();
+        // Under a heading that is a column's name, JSON is that column's content.
+        let is_heading =
+            |line: &&str| is_title(line) && !columns.iter().any(|column| same_name(line, column));
+        let is_json = said.find(|line| !is_heading(line)).is_some_and(|line| line.starts_with('{'));
         let format = match first {
             None if (head.len() as u64) < HEAD_BYTES => Format::Empty,
             Some(line) if is_json_array(line) => {
@@ -61,7 +68,7 @@ impl<'a> Reader<'a> {
                     "this is a JSON array; put one object on each line, for instance with jq -c '.[]'"
                 )
             }
-            Some(line) if line.starts_with('{') => Format::Json(Lines::new(source, transcoded)),
+            _ if is_json => Format::Json { lines: Lines::new(source, transcoded), started: false },
             _ if plan.has_url_template() => {
                 let header = Header::find(&head, &columns).map_err(|cause| {
                     lines::as_text(first_lines(&head), transcoded).err().unwrap_or(cause)
@@ -98,7 +105,7 @@ impl<'a> Reader<'a> {
                 stored.push(Source::Table as u8);
                 table.next(stored)?
             }
-            Format::Json(lines) => loop {
+            Format::Json { lines, started } => loop {
                 let Some((number, line)) = lines.next()? else {
                     break None;
                 };
@@ -108,7 +115,8 @@ impl<'a> Reader<'a> {
                     );
                     return Err(Invalid(cause).at(number));
                 }
-                if !lines::says_nothing(line) {
+                if !lines::says_nothing(line) && (*started || !is_title(line)) {
+                    *started = true;
                     stored.push(Source::Json as u8);
                     stored.extend_from_slice(line.as_bytes());
                     break Some(number);
@@ -140,7 +148,7 @@ fn refuse_binary(head: &[u8]) -> Result<(), Invalid> {
             refuse!("this is compressed; unpack it, as in `zcat FILE | doggedly batch -`")
         }
         _ if head.contains(&0) => refuse!(
-            "this is not UTF-8 text; if it is UTF-16 without a byte order mark, give --encoding utf-16le or utf-16be"
+            "this is not text, as it holds NUL bytes; remove them, or give --encoding utf-16le if it is UTF-16 without a byte order mark"
         ),
         _ => Ok(()),
     }
@@ -161,11 +169,11 @@ fn is_url(line: &str) -> bool {
     start.is_some_and(|start| start.eq_ignore_ascii_case("http")) && line.contains("://")
 }
 
-/// Whether a line above the first URL is a heading, and not a URL with a mistake in it.
+/// Whether a line above the first job is a heading, and not a job with a mistake in it.
 fn is_title(line: &str) -> bool {
     let first_word = line.split_whitespace().next().unwrap_or_default();
     let names_a_place =
-        first_word.contains(['.', '/']) || first_word.trim_end_matches(':').contains(':');
+        first_word.contains(['.', '/', '{']) || first_word.trim_end_matches(':').contains(':');
     !names_a_place
         && !line.contains("://")
         && !line.contains(" /")

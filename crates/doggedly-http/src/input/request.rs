@@ -95,27 +95,14 @@ impl Request {
     }
 }
 
-pub(super) fn parse_url(text: &str) -> Result<Url, Invalid> {
-    // The URL standard would drop tabs and line breaks, and take `http:/path` to name a host.
-    let has_host = text.split_once("://").is_some_and(|(scheme, rest)| {
-        (scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https"))
-            && !rest.starts_with('/')
-    });
-    if !has_host {
-        refuse!(
-            "not a URL: it must start with http:// or https:// and a host; for rows of data, give --url with a template"
-        );
-    }
-    if text.bytes().any(|byte| byte.is_ascii_control()) {
-        refuse!("the URL holds a line break or another control character; remove it");
-    }
-    Url::parse(text)
-        .map_err(|error| Invalid(format!("not a valid URL ({error}); mend or remove it")))
-}
-
 pub(super) fn parse_method(text: &str) -> Result<Method, Invalid> {
     match Method::from_bytes(text.trim().to_ascii_uppercase().as_bytes()) {
-        Ok(method) if method != Method::CONNECT => Ok(method),
+        Ok(method)
+            if method != Method::CONNECT
+                && text.trim().chars().all(|c| c.is_ascii_alphabetic() || c == '-') =>
+        {
+            Ok(method)
+        }
         _ => refuse!("not an HTTP method; use one such as GET, POST, PUT, PATCH or DELETE"),
     }
 }

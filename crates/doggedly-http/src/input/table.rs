@@ -87,6 +87,8 @@ pub(super) struct Table<R> {
     /// The fewest cells that a row may have. Some programs leave out empty cells at the end.
     fewest_cells: usize,
     line: u64,
+    /// The line of the latest row, if that looks like a spreadsheet's totals.
+    totals: Option<u64>,
 }
 
 impl<R: Read> Table<R> {
@@ -111,6 +113,7 @@ impl<R: Read> Table<R> {
             names: header.names,
             fewest_cells,
             line: 0,
+            totals: None,
         };
         for _ in 0..=header.rows_above {
             table.advance()?;
@@ -159,10 +162,21 @@ impl<R: Read> Table<R> {
     pub fn next(&mut self, stored: &mut Vec<u8>) -> Result<Option<u64>, InputError> {
         while self.advance()? {
             if self.write(stored).map_err(|cause| cause.at(self.line))? {
+                let label = String::from_utf8_lossy(&self.record[0]);
+                let is_totals = ["total", "totals", "sum", "grand total"]
+                    .iter()
+                    .any(|word| row::same_name(&label, word));
+                self.totals = (is_totals && self.names.len() > 1).then_some(self.line);
                 return Ok(Some(self.line));
             }
         }
-        Ok(None)
+        match self.totals {
+            Some(line) => Err(Invalid::new(
+                "the last row looks like totals; remove it, or move it up if it is a job",
+            )
+            .at(line)),
+            None => Ok(None),
+        }
     }
 
     /// Appends the record, unless it is empty or the header again, as in files joined together.

@@ -1,0 +1,146 @@
+//! The client for requests that need no proxy: hyper's own, which reqwest is built on.
+//!
+//! reqwest's layers for redirects and retries cost a third of a request's time even when they
+//! are switched off, and in a batch that time is the limit.
+
+use std::error::Error;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use doggedly_core::{Failure, Kind, Sent};
+use http::header::{ACCEPT, USER_AGENT};
+use http::{HeaderValue, Request, Response, Uri};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::{self, Client};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use rustls::AlertDescription;
+use tower_http::decompression::Decompression;
+use tower_service::Service;
+
+use super::ClientOptions;
+use super::options::{AGENT, IDLE_TIMEOUT, MAX_HEAD_BYTES};
+
+const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// An error of either client.
+pub type AnyError = Box<dyn Error + Send + Sync>;
+/// An answer of either client, whose body is still to be read.
+pub type Answer = Response<UnsyncBoxBody<Bytes, AnyError>>;
+
+/// Sends what the client of [`ClientOptions::build`] would, but never through a proxy.
+pub struct DirectClient(Client<Connector, Full<Bytes>>);
+
+impl DirectClient {
+    /// Of the options, only `tls` and `connect_timeout` apply.
+    pub fn new(options: &ClientOptions, keep_alive: bool) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(TCP_KEEPALIVE));
+        // This one is shared out among a host's addresses, so that each gets its turn.
+        tcp.set_connect_timeout(options.connect_timeout);
+        let connector = Connector {
+            inner: Arc::new((tcp, options.tls.config()).into()),
+            timeout: options.connect_timeout.unwrap_or(Duration::MAX),
+        };
+        let client = Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(if keep_alive { usize::MAX } else { 0 })
+            .http2_max_header_list_size(MAX_HEAD_BYTES)
+            .build(connector);
+        Self(client)
+    }
+
+    pub fn send(
+        &self,
+        mut request: Request<Full<Bytes>>,
+    ) -> impl Future<Output = Result<Answer, AnyError>> {
+        let headers = request.headers_mut();
+        headers.entry(USER_AGENT).or_insert(const { HeaderValue::from_static(AGENT) });
+        headers.entry(ACCEPT).or_insert(const { HeaderValue::from_static("*/*") });
+        let answer = Decompression::new(&self.0).call(request);
+        async { Ok(answer.await?.map(BodyExt::boxed_unsync)) }
+    }
+}
+
+/// Puts one limit on the lookup, the connection and the TLS handshake together.
+#[derive(Clone)]
+struct Connector {
+    inner: Arc<HttpsConnector<HttpConnector>>,
+    timeout: Duration,
+}
+
+impl Service<Uri> for Connector {
+    type Response = <HttpsConnector<HttpConnector> as Service<Uri>>::Response;
+    type Error = AnyError;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, AnyError>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), AnyError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let connecting =
+            tokio::time::timeout(self.timeout, HttpsConnector::clone(&self.inner).call(uri));
+        Box::pin(async { connecting.await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))? })
+    }
+}
+
+/// An error and its causes. `io::Error` hides the error that it wraps from `source`.
+pub fn causes<'e>(
+    error: &'e (dyn Error + 'static),
+) -> impl Iterator<Item = &'e (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped),
+            None => error.source(),
+        }
+    })
+}
+
+/// What an error of either client shows.
+pub fn failure(error: &AnyError) -> Failure {
+    if let Some(error) = error.downcast_ref() {
+        return doggedly::reqwest::failure(error);
+    }
+    let io_kind_is = |kind| {
+        causes(&**error)
+            .filter_map(|cause| cause.downcast_ref())
+            .any(|io: &io::Error| io.kind() == kind)
+    };
+    let tls = causes(&**error).find_map(|cause| cause.downcast_ref::<rustls::Error>());
+    let from_hyper =
+        causes(&**error).find(|cause| cause.is::<hyper::Error>()).map(doggedly::classify);
+    match (error.downcast_ref::<legacy::Error>(), tls) {
+        (Some(sending), _) if sending.is_connect() => Failure::of(match tls {
+            Some(rustls::Error::AlertReceived(AlertDescription::InternalError)) => Kind::Connection,
+            Some(_) => Kind::Tls,
+            None if io_kind_is(io::ErrorKind::TimedOut) => Kind::ConnectTimeout,
+            None => Kind::Connection,
+        })
+        .with_sent(Sent::No),
+        // TLS 1.3 asks for a client's certificate only after the handshake seems done.
+        (Some(_), Some(rustls::Error::AlertReceived(AlertDescription::CertificateRequired))) => {
+            Failure::of(Kind::Tls).with_sent(Sent::Maybe)
+        }
+        (Some(_), _) => from_hyper.unwrap_or(Failure::of(Kind::Connection)),
+        // The rest come from reading the body: the transport's own, or else the decompressor's.
+        (None, _) => {
+            let unpacking = if io_kind_is(io::ErrorKind::UnexpectedEof) {
+                Kind::Connection
+            } else {
+                Kind::Malformed
+            };
+            from_hyper.unwrap_or(Failure::of(unpacking)).with_sent(Sent::Yes)
+        }
+    }
+}

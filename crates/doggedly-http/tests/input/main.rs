@@ -1,0 +1,97 @@
+//! Properties of the readers and templates.
+
+use std::path::Path;
+
+use doggedly_http::client::Variables;
+use doggedly_http::input::{Flags, InputError, Plan, Reader, Request, Row};
+use percent_encoding::percent_decode_str;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+fn requests(input: &[u8], flags: &Flags) -> Result<Vec<Request>, InputError> {
+    let plan = Plan::new(flags, &mut Variables::default())?;
+    let mut reader = Reader::new(input, Path::new("input"), None, &plan)?;
+    let mut requests = Vec::new();
+    while let Some((_, stored)) = reader.next_job()? {
+        requests.push(plan.check(&Row::parse(stored)?)?.0);
+    }
+    Ok(requests)
+}
+
+fn everywhere() -> Flags {
+    Flags {
+        url: Some("https://api.test/users/{text}/x?q={text}&n={n}".into()),
+        body: Some(r#"{"text": "{text}"}"#.into()),
+        ..Flags::default()
+    }
+}
+
+/// Checks that `text` arrived in each place as itself, and changed nothing around it.
+fn assert_carries(request: &Request, text: &str) {
+    let path: Vec<_> = request
+        .url
+        .path_segments()
+        .unwrap()
+        .map(|part| percent_decode_str(part).decode_utf8_lossy())
+        .collect();
+    assert_eq!(path, ["users", text, "x"]);
+    assert_eq!(request.url.host_str(), Some("api.test"));
+    let query: Vec<_> = request.url.query_pairs().collect();
+    assert_eq!((query.len(), &*query[0].1), (2, text));
+    assert_eq!(
+        serde_json::from_slice::<Value>(request.body.as_ref().unwrap()).unwrap(),
+        json!({"text": text})
+    );
+}
+
+/// Text full of what URLs, JSON and CSV give a meaning to.
+const AWKWARD: &str = r#"[a-zé"/%?#&={]([ -~é\n\t]{0,12}[a-z"\\,;}])?"#;
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_string_in_json_lines_stays_text(text in "\\PC{3,20}") {
+        let line = json!({"text": text, "n": 1}).to_string();
+        assert_carries(&requests(line.as_bytes(), &everywhere()).unwrap()[0], &text);
+    }
+
+    #[test]
+    fn whatever_a_csv_writer_writes_is_read_back(
+        texts in prop::collection::vec(AWKWARD, 1..6),
+        separator in prop::sample::select(&b",;\t|"[..]),
+        crlf: bool,
+    ) {
+        let terminator = if crlf { csv::Terminator::CRLF } else { csv::Terminator::Any(b'\n') };
+        let mut writer = csv::WriterBuilder::new().delimiter(separator).terminator(terminator).from_writer(Vec::new());
+        writer.write_record(["n", "text"]).unwrap();
+        for text in &texts {
+            writer.write_record(["1", text]).unwrap();
+        }
+        let read = requests(&writer.into_inner().unwrap(), &everywhere()).unwrap();
+        prop_assert_eq!(read.len(), texts.len());
+        for (request, text) in read.iter().zip(&texts) {
+            assert_carries(request, text);
+        }
+    }
+
+    #[test]
+    fn a_url_reads_the_same_whatever_stands_above_it(tails in prop::collection::vec(r"[/?\\][a/\\.:@?#%é]{0,6}", 2..5)) {
+        let lines: Vec<_> = tails.iter().map(|tail| format!("http://ann:pw@api.test{tail}")).collect();
+        for (request, line) in requests(lines.join("\n").as_bytes(), &Flags::default()).unwrap_or_default().iter().zip(&lines) {
+            prop_assert_eq!(&request.url, &url::Url::parse(line).unwrap());
+        }
+    }
+
+    #[test]
+    fn no_template_or_input_yields_a_request_that_is_not_http(
+        url in prop::option::of(r"(https?://|\{a\}|[a0/?@:.{}$é])*"),
+        body in prop::option::of(r#"(\{a\}|[a=<\[\]{}":,\\é])*"#),
+        input in r#"(a\n|http://h/|\{"a":|"url"|[a,;"\r\n{}\[é\x00])*"#,
+    ) {
+        for request in requests(input.as_bytes(), &Flags { url, body, ..Flags::default() }).unwrap_or_default() {
+            prop_assert!(request.url.scheme().starts_with("http") && request.url.has_host());
+        }
+    }
+}

@@ -190,7 +190,7 @@ class Queue:
         return int(self._connection.drop_failed(_selection(ids, kind, reason)))
 
     def prune(self) -> int:
-        """Deletes the jobs that are done or dropped, and says how many. Their ids are free again."""
+        """Deletes the jobs that are done or dropped, which frees their ids. Says how many."""
         return int(self._connection.prune())
 
     def close(self) -> None:

@@ -176,7 +176,7 @@ class Shift:
                 return self._run_in_new_loop()
             refuse_async_callbacks(dict(self._options))
             self._start()
-            # This thread takes part, so that with no concurrency the handler needs no thread safety.
+            # This thread takes part, so that without concurrency no other thread is involved.
             helpers = [
                 threading.Thread(
                     target=contextvars.copy_context().run, args=(self._help,), daemon=True
@@ -252,13 +252,13 @@ class Shift:
                 elif work := (
                     self._announce(taken) if isinstance(taken, tuple) else self._make_async(taken)
                 ):
-                    task = asyncio.ensure_future(work)
+                    task: asyncio.Future[None] = asyncio.ensure_future(work)
                     tasks.add(task)
                     task.add_done_callback(tasks.discard)
         except BaseException:
             self._worker.abort()
-            for task in tasks:
-                task.cancel()
+            for unfinished in tasks:
+                unfinished.cancel()
             raise
         finally:
             waiter.shutdown(wait=False)
@@ -329,7 +329,10 @@ def _graceful_signals(stop: Callable[[], None]) -> Iterator[None]:
 
     A try that is cut may have taken effect, which would make a failure of a healthy job.
     """
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    usual: dict[int, Any] = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+    }
     on_main_thread = threading.current_thread() is threading.main_thread()
     ours = [each for each in usual if on_main_thread and signal.getsignal(each) is usual[each]]
     process = os.getpid()

@@ -1,4 +1,11 @@
 //! Durable jobs for doggedly: the scheduler, and the SQLite and PostgreSQL stores.
+//!
+//! - [`Queue`] is for any work: put payloads, and give a [`Worker`] your function.
+//! - [`Batch`] is a set of jobs that comes from one input and keeps results. A [`Handler`] makes
+//!   its tries, as the `doggedly batch` command's does over HTTP.
+//!
+//! Both are kept at a [`Location`], and both are worked by one loop, which writes each try down
+//! before it leaves and lets the [`scheduler`] decide the rest.
 
 mod batch;
 mod counts;
@@ -21,3 +28,7 @@ pub use location::Location;
 pub use queue::*;
 pub use store::{Forking, Order};
 pub use worker::*;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/queue.md")]
+mod manual {}

@@ -36,6 +36,11 @@ pub(super) fn not_now() -> RwLockReadGuard<'static, ()> {
     IN_USE.read().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// For a thread that another holder may be waiting for, and that must not queue behind a fork.
+pub(super) fn not_now_unless_waiting() -> Option<RwLockReadGuard<'static, ()>> {
+    IN_USE.try_read().ok()
+}
+
 pub(super) fn register(file: Weak<Mutex<Box<dyn Store>>>) {
     let mut files = FILES.lock().unwrap_or_else(PoisonError::into_inner);
     files.retain(|file| file.strong_count() > 0);

@@ -24,6 +24,7 @@ on_both_stores!(
     a_hop_is_repeated_alone_even_after_a_restart,
     a_wait_outlasts_a_restart,
     a_pause_outlasts_a_restart,
+    a_learned_rate_outlasts_a_restart,
     an_endless_wait_saturates_and_the_job_stays_pending,
     a_limit_works_the_first_jobs_to_their_end,
     a_halted_lane_keeps_its_jobs_for_the_next_run,
@@ -219,6 +220,25 @@ fn a_pause_outlasts_a_restart(place: Place) {
     let (paused_at, next) = (fail_once_and_stop(&place, &["first", "second"], 429), always_done());
     assert_eq!(next.finish(&place.open(), options(2, &[])).counts.done, 2);
     assert!(next.times()[0] - paused_at >= Duration::from_millis(700));
+}
+
+fn a_learned_rate_outlasts_a_restart(place: Place) {
+    let (batch, next_free) = (place.loaded(numbered("job", 2000)), Mutex::new(Instant::now()));
+    let twenty_a_second = script(|try_| {
+        let (mut next_free, now) = (next_free.lock().unwrap(), Instant::now());
+        if *next_free > now + Duration::from_millis(100) {
+            return status(429);
+        }
+        *next_free = now.max(*next_free) + Duration::from_millis(50);
+        done(try_)
+    });
+    let some = |jobs| Options { limit: Some(jobs), ..options(8, &[("attempts", "unlimited")]) };
+    twenty_a_second.finish(&batch, some(60));
+
+    // Unpaced, these would take a few milliseconds.
+    let (unlimited, began) = (always_done(), Instant::now());
+    unlimited.finish(&batch, some(16));
+    assert!(unlimited.times()[15] - began > Duration::from_millis(300));
 }
 
 fn an_endless_wait_saturates_and_the_job_stays_pending(place: Place) {

@@ -41,7 +41,9 @@ impl Address {
                          with any @ : / ? or % in the password percent-encoded";
         let mut config: Config =
             format!("{server}?{}", others.join("&")).parse().map_err(|_| malformed)?;
-        if server.matches('@').count() > 1 || config.get_hosts().is_empty() {
+        // Any of these would put part of a password where a host's name or an option belongs.
+        let unclear = url.matches('@').count() > 1 || query.contains('@');
+        if unclear || config.get_hosts().is_empty() {
             return Err(malformed.into());
         }
         config.ssl_mode(match mode {

@@ -1,7 +1,8 @@
 //! The failure queue.
 
+use std::collections::HashSet;
+
 use doggedly_core::Reason;
-use rusqlite::OptionalExtension;
 
 use super::schema::CLAIMABLE;
 use super::{Outcome, Tables, damaged};
@@ -14,13 +15,21 @@ impl Tables<'_> {
     /// The rows of the `failed` table that `filter` selects, as a condition.
     fn matching(self, filter: &Filter) -> Outcome<String> {
         let n = self.n;
-        let mut find = self.statement(&format!(
-            "SELECT job FROM jobs_{n} JOIN failed_{n} USING (job) WHERE id = ? AND NOT set_aside"
+        // One pass over the failures, as a batch's ids may have no index.
+        let mut unmatched: HashSet<&str> = filter.ids.iter().map(String::as_str).collect();
+        let mut select = self.statement(&format!(
+            "SELECT id, job FROM failed_{n} CROSS JOIN jobs_{n} USING (job) WHERE NOT set_aside"
         ))?;
-        let mut jobs: Vec<JobNumber> = Vec::new();
-        for id in &filter.ids {
-            let job = find.query_row([id], |row| row.get(0)).optional()?;
-            jobs.push(job.ok_or_else(|| StoreError::NotFailed { id: id.clone() })?);
+        let (mut rows, mut jobs) = (select.query([])?, Vec::<JobNumber>::new());
+        while !unmatched.is_empty()
+            && let Some(row) = rows.next()?
+        {
+            if unmatched.remove(row.get_ref(0)?.as_str()?) {
+                jobs.push(row.get(1)?);
+            }
+        }
+        if let Some(id) = filter.ids.iter().find(|id| unmatched.contains(id.as_str())) {
+            return Err(StoreError::NotFailed { id: id.clone() }.into());
         }
         Ok(failure_condition(filter, &jobs))
     }

@@ -112,7 +112,6 @@ pub(super) fn configure(db: &Connection) -> Outcome<()> {
     Ok(db.execute_batch(
         "PRAGMA synchronous = NORMAL;
          PRAGMA fullfsync = ON;
-         PRAGMA wal_autocheckpoint = 8192;
          PRAGMA journal_size_limit = 67108864;",
     )?)
 }

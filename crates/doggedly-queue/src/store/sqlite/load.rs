@@ -2,6 +2,7 @@
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::schema::{self, CLAIMABLE, SET_ASIDE};
 use super::{Outcome, Tables, insert_rows};
@@ -12,6 +13,9 @@ use crate::store::{JobNumber, LaneNumber};
 
 /// How many lanes' numbers are kept at hand.
 const REMEMBERED_LANES: usize = 16_384;
+
+/// Up to so many ids are shown to be distinct by their hashes, which spares a first load the index.
+const HASHED_IDS: u64 = 1 << 20;
 
 /// Returns the batch's number too. The caller makes it a transaction.
 pub(super) fn run(
@@ -107,10 +111,19 @@ impl<'a> Loading<'a> {
     /// A first load appends every row, and only then looks at the ids.
     fn fill(mut self, input: &mut Input) -> Outcome<Loaded> {
         let Tables { db, n } = self.tables;
+        let mut hashes = Vec::new();
         while let Some((first, chunk)) = input.next()? {
             self.insert((first..).zip(chunk.jobs()))?;
+            match input.rows() <= HASHED_IDS {
+                true => hashes.extend(chunk.jobs().map(|job| xxh3_64(job.id.as_bytes()))),
+                false => hashes = Vec::new(),
+            }
         }
-        match schema::index_ids(db, n) {
+        hashes.sort_unstable();
+        hashes.dedup();
+        let all_distinct = hashes.len() as u64 == input.rows();
+        drop(hashes);
+        match if all_distinct { Ok(()) } else { schema::index_ids(db, n) } {
             Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
                 self.number_repeats()?;
                 schema::index_ids(db, n)?;
@@ -157,6 +170,7 @@ impl<'a> Loading<'a> {
         }
         // Jobs in flight must reach `waiting` before any is set aside.
         self.tables.recover()?;
+        schema::index_ids(db, n)?;
         let (unchanged, old_jobs) = (input.rows() as i64, self.last_job);
         let mut find = db.prepare(&format!(
             "SELECT job, fingerprint, line, load = 0, load = {} OR (load > 0 AND position < {unchanged})

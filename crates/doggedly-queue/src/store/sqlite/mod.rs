@@ -1,5 +1,6 @@
 //! The store in a SQLite file: one worker, and any number of readers and producers.
 
+mod checkpoint;
 mod claim;
 mod commit;
 mod failures;
@@ -15,6 +16,7 @@ use doggedly_core::Tick;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Statement, params};
 
+use self::checkpoint::Checkpoints;
 use self::claim::Cursors;
 use self::file::RunLock;
 use self::flight::Flight;
@@ -29,7 +31,8 @@ use crate::load::{Input, Load, Loaded};
 use crate::location::Location;
 
 pub(super) struct Sqlite {
-    // Declared before the locks, so that the file is closed before another run may enter.
+    // Fields drop in order: the file is left alone, then closed, and then another run may enter.
+    checkpoints: Checkpoints,
     db: Connection,
     /// `None` for the temporary state.
     path: Option<PathBuf>,
@@ -317,8 +320,9 @@ impl Sqlite {
         }
         .map(|tables| tables.n);
         Ok(Self {
+            checkpoints: Checkpoints::default(),
             db,
-            path: path.map(Into::into),
+            path: path.map(std::path::absolute).transpose()?,
             place: place.into(),
             name,
             number,
@@ -341,6 +345,13 @@ impl Sqlite {
 
     fn write<T: Default>(&self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
         self.read(|tables| write(tables.db, || body(tables)))
+    }
+
+    /// While this is on, [`Checkpoints`] does what SQLite otherwise does within commits.
+    fn own_checkpoints(&self, on: bool) -> Result<()> {
+        let pages = if on { 0 } else { 1000 };
+        let set = self.db.pragma_update(None, "wal_autocheckpoint", pages);
+        set.map_err(|error| Fault::from(error).at(&self.place))
     }
 
     fn set_syncing(&mut self, sync: bool) -> Result<()> {
@@ -371,9 +382,13 @@ impl Store for Sqlite {
         if self.working || (self.path.is_some() && self.file_lock.is_none()) {
             return Err(StoreError::InUse { place: self.place.clone() });
         }
+        self.own_checkpoints(true)?;
         let (number, loaded) = write(&self.db, || load::run(&self.db, &self.name, load, input))
             .map_err(|fault| fault.at(&self.place))?;
         self.number = Some(number);
+        if let Some(path) = &self.path {
+            self.checkpoints.after_load(&self.db, path).map_err(|fault| fault.at(&self.place))?;
+        }
         Ok(loaded)
     }
 
@@ -424,6 +439,7 @@ impl Store for Sqlite {
             _ => None,
         };
         self.write(|tables| tables.recover())?;
+        self.own_checkpoints(true)?;
         (self.cursors, self.flight) = Default::default();
         (self.working, self.queue_lock) = (true, lock);
         Ok(true)
@@ -444,6 +460,10 @@ impl Store for Sqlite {
 
     fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>> {
         self.set_syncing(commit.sync)?;
+        if let Some(path) = &self.path {
+            let moved = self.checkpoints.before_commit(&self.db, path, commit);
+            moved.map_err(|fault| fault.at(&self.place))?;
+        }
         let (mut flight, keep_results) = (std::mem::take(&mut self.flight), self.path.is_some());
         let committed = self.write(|tables| {
             flight.record(tables, commit)?;
@@ -462,6 +482,7 @@ impl Store for Sqlite {
     }
 
     fn disown(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.checkpoints));
         [self.file_lock.take(), self.queue_lock.take()]
             .into_iter()
             .flatten()
@@ -476,6 +497,6 @@ impl Store for Sqlite {
     fn leave(&mut self) -> Result<()> {
         // The next worker releases our claims, as it must after a crash anyway.
         (self.working, self.queue_lock) = (false, None);
-        Ok(())
+        self.own_checkpoints(false)
     }
 }

@@ -34,8 +34,8 @@ pub(super) fn create_file(db: &Connection) -> rusqlite::Result<()> {
     ))
 }
 
-/// Each batch has tables of its own. Their keys stay short and ascending, and a first load can
-/// build the index of ids afterwards by sorting, several times faster than row by row.
+/// Each batch has tables of its own. Their keys stay short and ascending, and the index of ids can
+/// be built when it is first needed, by sorting, several times faster than row by row.
 pub(super) fn create_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {
     db.execute_batch(&format!(
         "CREATE TABLE lanes_{n} (
@@ -87,7 +87,7 @@ pub(super) fn create_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {
 }
 
 pub(super) fn index_ids(db: &Connection, n: i64) -> rusqlite::Result<()> {
-    db.execute_batch(&format!("CREATE UNIQUE INDEX ids_{n} ON jobs_{n} (id)"))
+    db.execute_batch(&format!("CREATE UNIQUE INDEX IF NOT EXISTS ids_{n} ON jobs_{n} (id)"))
 }
 
 pub(super) fn drop_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {

@@ -1,0 +1,122 @@
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Barrier, Mutex};
+use std::time::{Duration, Instant};
+
+use doggedly_queue::{Control, Entry, Filter, Task};
+use serde::{Deserialize, Serialize};
+
+use crate::support::*;
+
+on_both_stores!(
+    jobs_run_once_in_order_and_ids_deduplicate,
+    a_delay_is_kept,
+    errors_are_classified_and_recorded_without_secrets,
+    the_callers_rule_replaces_the_classifier,
+    a_panic_or_a_foreign_payload_fails_only_its_job,
+    an_async_handler_is_cut_at_its_timeout,
+    blocking_handlers_run_side_by_side,
+    a_spawned_worker_waits_for_jobs_until_it_is_stopped,
+);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Mail {
+    to: String,
+}
+
+fn mail(to: &str) -> Mail {
+    Mail { to: to.into() }
+}
+
+fn jobs_run_once_in_order_and_ids_deduplicate(place: Place) {
+    let (queue, seen) = (place.queue::<Mail>(), Mutex::new(Vec::new()));
+    assert!(queue.put(Entry::new(mail("a")).id("welcome")).unwrap());
+    assert_eq!(queue.put_many([mail("b"), mail("b")]).unwrap(), 2);
+    let counts = block_on(queue.worker().run(async |task| {
+        seen.lock().unwrap().push(task.payload.to);
+        Ok::<_, io::Error>(())
+    }));
+    assert_eq!((counts.unwrap().done, seen.into_inner().unwrap().concat()), (3, "abb".into()));
+    assert!(!queue.put(Entry::new(mail("again")).id("welcome")).unwrap());
+}
+
+fn a_delay_is_kept(place: Place) {
+    let (queue, put_at) = (place.queue::<u32>(), Instant::now());
+    queue.put(Entry::new(1).delay(Duration::from_millis(400))).unwrap();
+    let on_time =
+        move |_| if put_at.elapsed() >= Duration::from_millis(400) { Ok(()) } else { Err("early") };
+    assert_eq!(queue.worker().run_blocking(on_time).unwrap().done, 1);
+    assert!(queue.put(Entry::new(2).delay(Duration::MAX)).unwrap());
+}
+
+fn errors_are_classified_and_recorded_without_secrets(place: Place) {
+    let queue = place.queue::<String>();
+    queue.put_many(["flaky", "down", "bad"].map(|id| Entry::new(id.to_owned()).id(id))).unwrap();
+    let handler = |task: Task<String>| match (&*task.payload, task.attempt) {
+        ("flaky", 3) => Ok(()),
+        ("bad", _) => Err(io::Error::other("refused: https://me:CANARY@host/?token=CANARY")),
+        _ => Err(ErrorKind::ConnectionReset.into()),
+    };
+    assert_eq!(queue.worker().policy(policy(&[])).run_blocking(handler).unwrap().recovered, 1);
+    assert_eq!(failed(&place.inspect()), ["down attempts 4", "bad permanent 1"]);
+    let excerpt = &queue.failed(&by_id("bad")).unwrap()[0].details.excerpt;
+    assert!(excerpt.starts_with("refused") && !excerpt.contains("CANARY"), "{excerpt}");
+}
+
+fn the_callers_rule_replaces_the_classifier(place: Place) {
+    let queue = place.queue::<String>();
+    queue.put_many(["busy", "gone"].map(|id| Entry::new(id.to_owned()).id(id))).unwrap();
+    let worker =
+        queue.worker().policy(policy(&[])).when(|error| error.to_string().contains("busy"));
+    worker.run_blocking(|task| Err(task.payload)).unwrap();
+    assert_eq!(failed(&place.inspect()), ["busy attempts 4", "gone permanent 1"]);
+}
+
+fn a_panic_or_a_foreign_payload_fails_only_its_job(place: Place) {
+    place.queue::<&str>().put("CANARY").unwrap();
+    let queue = place.queue::<u32>();
+    queue.put_many([0, 1]).unwrap();
+    let counts = block_on(queue.worker().run(async |task| {
+        assert_ne!(task.payload, 0, "zero");
+        Ok::<_, ()>(())
+    }));
+    assert_eq!(counts.unwrap().done, 1);
+    let [foreign, panicked] = &queue.failed(&Filter::default()).unwrap()[..] else { panic!() };
+    assert!(foreign.details.excerpt.contains("u32") && !foreign.details.excerpt.contains("CANARY"));
+    assert!(
+        panicked.details.excerpt.contains("panicked") && panicked.details.excerpt.contains("zero")
+    );
+}
+
+fn an_async_handler_is_cut_at_its_timeout(place: Place) {
+    let queue = place.queue::<u32>();
+    queue.put(Entry::new(1).id("slow")).unwrap();
+    let worker = queue.worker().policy(policy(&[("attempt_timeout", "10ms"), ("attempts", "2")]));
+    block_on(worker.run(|_| std::future::pending::<Result<(), ()>>())).unwrap();
+    assert_eq!(failed(&place.inspect()), ["slow attempts 2"]);
+}
+
+fn blocking_handlers_run_side_by_side(place: Place) {
+    let (queue, all_three) = (place.queue::<u32>(), Arc::new(Barrier::new(3)));
+    queue.put_many(0..9).unwrap();
+    let meet = move |_| {
+        all_three.wait();
+        Ok::<_, ()>(())
+    };
+    assert_eq!(queue.worker().concurrency(3).run_blocking(meet).unwrap().done, 9);
+}
+
+fn a_spawned_worker_waits_for_jobs_until_it_is_stopped(place: Place) {
+    let (queue, control) = (place.queue::<u32>(), Control::default());
+    let counts = block_on(async {
+        let worker = tokio::spawn(
+            queue.worker().forever().control(&control).run(|_| async { Ok::<_, ()>(()) }),
+        );
+        for jobs in 1..=3 {
+            queue.put(jobs).unwrap();
+            until(|| control.status().counts.done == u64::from(jobs)).await;
+        }
+        control.stop();
+        worker.await.unwrap().unwrap()
+    });
+    assert_eq!(counts.done, 3);
+}

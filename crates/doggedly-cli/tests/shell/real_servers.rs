@@ -53,7 +53,7 @@ struct Link {
 }
 
 impl Link {
-    fn to<S: Stream>(connect: impl Fn() -> S + Send + 'static) -> Self {
+    fn to<S: Stream>(share: u64, connect: impl Fn() -> S + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let link = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
@@ -63,8 +63,8 @@ impl Link {
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let (client, server) = (client.split(), connect().split());
-                carry(client.0, server.0, cuts.clone());
-                carry(server.1, client.1, cuts.clone());
+                carry(client.0, server.0, share, cuts.clone());
+                carry(server.1, client.1, share, cuts.clone());
             }
         });
         link
@@ -81,21 +81,21 @@ impl Link {
     }
 }
 
-fn carry(from: impl Stream, mut to: impl Stream, cuts: Arc<AtomicUsize>) {
+fn carry(from: impl Stream, mut to: impl Stream, share: u64, cuts: Arc<AtomicUsize>) {
     thread::spawn(move || {
-        if io::copy(&mut from.take(CUT_AFTER), &mut to).is_ok_and(|carried| carried == CUT_AFTER) {
+        if io::copy(&mut from.take(share), &mut to).is_ok_and(|carried| carried == share) {
             cuts.fetch_add(1, SeqCst);
         }
         to.end();
     });
 }
 
-fn nginx(folder: &Folder) -> (Running, Link) {
+fn nginx(folder: &Folder, directives: &str, share: u64) -> (Running, Link) {
     let socket = folder.path("nginx.sock");
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path tmp;"))
         .concat();
-    let server = format!("server {{ listen unix:{}; root .; }}", socket.display());
+    let server = format!("server {{ listen unix:{}; {directives} }}", socket.display());
     let main = "daemon off; master_process off; pid nginx.pid; error_log stderr crit; events {}";
     folder.write("nginx.conf", format!("{main} http {{ access_log off; {temporary} {server} }}"));
     let mut nginx = Running(
@@ -109,14 +109,14 @@ fn nginx(folder: &Folder) -> (Running, Link) {
         assert!(nginx.0.try_wait().unwrap().is_none(), "nginx did not start; is it installed?");
         connect().is_ok()
     });
-    (nginx, Link::to(move || connect().unwrap()))
+    (nginx, Link::to(share, move || connect().unwrap()))
 }
 
 #[test]
 fn a_download_from_nginx_survives_cuts_and_kills() {
     let folder = Folder::new();
     folder.write("source", noise(1, SIZE));
-    let (_nginx, link) = nginx(&folder);
+    let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
     let hash = &folder.sh("sha256sum source").stdout[..64];
     link.survive(&folder, &format!("doggedly get {}/source -o copy --sha256 {hash}", link.url));
     assert!(folder.bytes("copy") == noise(1, SIZE));
@@ -128,7 +128,7 @@ fn a_file_that_changes_on_nginx_midway_is_not_mixed() {
     let folder = Folder::new();
     folder.write("source", noise(1, 500_000));
     folder.write("next", noise(2, 500_000));
-    let (_nginx, link) = nginx(&folder);
+    let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
     let get = format!("doggedly get {}/source -o copy", link.url);
     folder
         .sh(&format!("touch -t 202001010000 source; {get} --wait 1h --deadline 1m"))
@@ -137,20 +137,25 @@ fn a_file_that_changes_on_nginx_midway_is_not_mixed() {
     assert!(folder.bytes("copy") == noise(2, 500_000));
 }
 
-#[test]
-fn an_upload_to_the_reference_server_survives_cuts_and_kills() {
+fn tus_server(folder: &Folder) -> (Running, u16) {
     assert!(
         std::env::var_os("DOGGEDLY_TEST_TOOLS").is_some(),
         "this needs @tus/server: run it through scripts/test"
     );
-    let folder = Folder::new();
-    folder.write("source", noise(1, SIZE));
     folder.write("tus-server.cjs", include_str!("tus-server.cjs"));
     let mut command = folder.command("exec node tus-server.cjs stored");
     let mut tus = Running(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
     let line = BufReader::new(tus.0.stdout.take().unwrap()).lines().next();
     let port: u16 = line.expect("the tus server did not start").unwrap().parse().unwrap();
-    let link = Link::to(move || TcpStream::connect(("127.0.0.1", port)).unwrap());
+    (tus, port)
+}
+
+#[test]
+fn an_upload_to_the_reference_server_survives_cuts_and_kills() {
+    let folder = Folder::new();
+    folder.write("source", noise(1, SIZE));
+    let (_tus, port) = tus_server(&folder);
+    let link = Link::to(CUT_AFTER, move || TcpStream::connect(("127.0.0.1", port)).unwrap());
 
     let ran = link.survive(&folder, &format!("doggedly put source {}/files", link.url));
     let id = ran.stdout.trim().rsplit('/').next().unwrap();
@@ -158,4 +163,18 @@ fn an_upload_to_the_reference_server_survives_cuts_and_kills() {
     assert!(link.cuts.load(SeqCst) >= 50);
     // The upload and its description: no run began a second one.
     assert_eq!(folder.list("stored").len(), 2);
+}
+
+#[test]
+fn an_upload_fits_itself_to_the_default_limit_of_nginx() {
+    let folder = Folder::new();
+    folder.write("source", noise(1, SIZE));
+    let (_tus, port) = tus_server(&folder);
+    let proxy = format!(
+        "location / {{ proxy_pass http://127.0.0.1:{port}; proxy_set_header Host $http_host; }}"
+    );
+    let (_nginx, link) = nginx(&folder, &proxy, u64::MAX);
+    let ran = folder.sh(&format!("doggedly put $FAST source {}/files", link.url)).ends(0, "");
+    let id = ran.stdout.trim().rsplit('/').next().unwrap();
+    assert!(folder.bytes(&format!("stored/{id}")) == noise(1, SIZE));
 }

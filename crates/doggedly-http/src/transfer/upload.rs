@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use doggedly::idempotency;
 use doggedly_core::{Failure, Kind, Work};
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::{RequestBuilder, Response};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,9 @@ const NOT_TUS: &str = "check that the URL is a tus 1.0 endpoint";
 
 /// How often a request in flight is looked at, for progress and for silence.
 const GLANCE: Duration = Duration::from_millis(100);
+
+/// Chunks that are refused as too large shrink by themselves down to this size.
+const SMALL_CHUNK: u64 = 256 << 10;
 
 /// What to upload.
 pub struct Upload<'a> {
@@ -271,6 +274,13 @@ impl Sender {
         match response.status().as_u16() {
             // The next try begins by asking where the upload stands, and whether it still exists.
             404 | 409 | 410 => return Err(transient(link.refusal(response).await)),
+            // A proxy's limit, such as nginx's default of 1 MiB.
+            413 if bytes.end - bytes.start > SMALL_CHUNK
+                && !response.headers().contains_key(RETRY_AFTER) =>
+            {
+                self.chunk_size = SMALL_CHUNK.max((bytes.end - bytes.start) / 4);
+                return Ok(());
+            }
             413 => return Err(link.refusal(response).await.advise("try a smaller --chunk-size")),
             _ => self.confirm(link, response).await?,
         }

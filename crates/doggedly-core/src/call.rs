@@ -1,11 +1,14 @@
 //! One call, from its first try to its end.
 
+mod start;
+
 use std::borrow::Borrow;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use event_listener::{EventListener, Listener};
+pub use start::Start;
 
 use crate::guards::{Circuit, Guard, Guards, Hold, Ticket};
 use crate::upstream::Refusal;

@@ -38,7 +38,7 @@ mod sync;
 mod time;
 mod upstream;
 
-pub use call::{Call, SlotFreed, Step};
+pub use call::{Call, SlotFreed, Start, Step};
 pub use failure::{Cause, DatabaseCode, Failure, Sent, Work};
 pub use fastrand::Rng;
 pub use hints::*;

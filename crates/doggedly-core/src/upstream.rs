@@ -185,6 +185,26 @@ impl Upstream {
         admitted
     }
 
+    /// The nanoseconds between tries at the fixed rate, or zero.
+    #[inline]
+    pub(crate) fn fixed_interval(&self) -> u64 {
+        self.0.fixed_interval.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn is_calm(&self) -> bool {
+        self.0.calm_serial.load(Relaxed) != 0
+    }
+
+    /// Admits a try if it can leave at once and need not be counted. Returns its ticket's serial.
+    #[inline(always)]
+    pub(crate) fn admit_calm(&self, interval: u64, now: Tick) -> Option<u64> {
+        let serial = self.0.calm_serial.load(Relaxed);
+        let is_paced = || self.0.spacing.take(now, Duration::from_nanos(interval), Duration::ZERO);
+        let is_free = serial != 0 && self.0.settings.concurrency.is_none();
+        (is_free && (interval == 0 || is_paced().is_ok())).then_some(serial)
+    }
+
     fn admit_guarded(&self, now: Tick, booked: Option<Tick>) -> Result<Ticket, Refusal> {
         self.guards(|guards| {
             if let Some(hold) = guards.hold_before_pacing(now) {

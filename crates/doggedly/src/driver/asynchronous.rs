@@ -8,7 +8,7 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep};
 
-use super::{Run, scope};
+use super::{First, Run, scope};
 use crate::engine::{SlotFreed, Step, Tick};
 use crate::{GaveUp, clock};
 
@@ -51,7 +51,6 @@ pub(super) enum Waiting {
 
 impl Run<'_> {
     /// Waits until a try may leave.
-    #[inline(always)]
     pub fn poll_ready(
         &mut self,
         mut timer: Pin<&mut Timer>,
@@ -104,22 +103,12 @@ impl Run<'_> {
     #[inline(always)]
     pub fn poll_try<F: Future>(
         &mut self,
-        mut slot: Pin<&mut Option<F>>,
+        slot: Pin<&mut Option<F>>,
         timer: Pin<&mut Timer>,
         context: &mut Context<'_>,
     ) -> Poll<Option<F::Output>> {
-        let (cut_at, must_finish) = (self.cut_at, self.must_finish);
-        self.inner.watch_until(cut_at, || {
-            let work = slot.as_mut().as_pin_mut().expect("a try is in flight");
-            let output = match work.poll(context) {
-                Poll::Ready(output) => Some(output),
-                Poll::Pending if must_finish => return Poll::Pending,
-                Poll::Pending => ready!(timer.poll_until(cut_at, context).map(|()| None)),
-            };
-            // Inside the watch, so that an inner call can say that it was cut at an unsafe moment.
-            slot.set(None);
-            Poll::Ready(output)
-        })
+        let cut_at = if self.must_finish { Tick::NEVER } else { self.cut_at };
+        self.inner.watch(self.cut_at, || poll_or_cut(slot, cut_at, timer, context))
     }
 
     /// [`poll_ready`](Self::poll_ready) for drivers that are `async fn`s.
@@ -133,4 +122,36 @@ impl Run<'_> {
         let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
         poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
     }
+}
+
+impl First {
+    /// As [`Run::poll_try`].
+    #[inline(always)]
+    pub fn poll_try<F: Future>(
+        &mut self,
+        slot: Pin<&mut Option<F>>,
+        must_finish: bool,
+        timer: Pin<&mut Timer>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<F::Output>> {
+        let cut_at = if must_finish { Tick::NEVER } else { self.start.cut_at() };
+        self.block_on(|| poll_or_cut(slot, cut_at, timer, context))
+    }
+}
+
+/// The try is dropped here, where it is watched, so that a call inside it can say that it was cut
+/// at an unsafe moment.
+#[inline(always)]
+fn poll_or_cut<F: Future>(
+    mut slot: Pin<&mut Option<F>>,
+    cut_at: Tick,
+    timer: Pin<&mut Timer>,
+    context: &mut Context<'_>,
+) -> Poll<Option<F::Output>> {
+    let output = match slot.as_mut().as_pin_mut().expect("a try is in flight").poll(context) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => ready!(timer.poll_until(cut_at, context).map(|()| None)),
+    };
+    slot.set(None);
+    Poll::Ready(output)
 }

@@ -20,33 +20,23 @@ fn sleep(wait: Duration) {
 
 impl Run<'_> {
     /// Blocks until a try may leave.
-    #[inline(always)]
     pub fn block_until_ready(&mut self) -> Result<(), GaveUp> {
         if let Some(wait) = self.take_backoff() {
             sleep(wait);
         }
-        match self.step(now) {
-            Step::Go => Ok(()),
-            step => self.block_from(step),
-        }
-    }
-
-    #[cold]
-    fn block_from(&mut self, mut step: Step) -> Result<(), GaveUp> {
         loop {
-            match step {
+            match self.step(now) {
                 Step::Go => return Ok(()),
                 Step::WaitUntil(then) => sleep(then - now()),
                 Step::WaitForSlot(freed) => freed.wait(self.call.deadline().map(|at| at - now())),
                 Step::Stop(reason) => return Err(self.refused(reason)),
             }
-            step = self.step(now);
         }
     }
 
     /// Makes the try.
     #[inline(always)]
     pub fn block_on<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        self.inner.watch_until(self.cut_at, work)
+        self.inner.watch(self.cut_at, work)
     }
 }

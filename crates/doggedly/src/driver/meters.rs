@@ -25,7 +25,7 @@ pub(crate) fn done_key(upstream: &engine::Upstream) -> Key {
 }
 
 #[inline]
-pub(crate) fn succeeded(upstream: Option<&crate::Upstream>, attempts: u32) {
+pub(super) fn succeeded(upstream: Option<&crate::Upstream>, attempts: u32) {
     static METADATA: Metadata<'_> =
         Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
     match upstream {

@@ -3,6 +3,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod blocking;
+mod first;
 #[cfg(feature = "tracing")]
 mod log;
 #[cfg(feature = "metrics")]
@@ -14,7 +15,8 @@ use std::time::Duration;
 #[cfg(feature = "tokio")]
 pub(crate) use asynchronous::{Timer, now as async_now};
 pub(crate) use blocking::now as blocking_now;
-pub(crate) use scope::Inner;
+pub(crate) use first::First;
+use scope::Inner;
 
 use crate::classify::DynError;
 use crate::engine::{self, Call, Next, Step, Tick, Verdict};
@@ -80,7 +82,7 @@ impl<'d> Detail<'d> {
 }
 
 impl<'a> Run<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(
         policy: &'a engine::Policy,
         upstream: Option<&'a Upstream>,
@@ -101,25 +103,14 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Whether a first try needs nothing of the engine, which can then be [told](Self::catch_up)
-    /// afterwards, and only if it fails.
-    #[inline(always)]
-    pub fn can_start_later(policy: &engine::Policy, upstream: Option<&Upstream>) -> bool {
-        upstream.is_none()
-            && policy.deadline().is_none()
-            && policy.attempt_timeout().is_none()
-            && policy.idempotent() != Some(false)
-            && scope::deadline() == Tick::NEVER
-    }
-
-    /// Counts a first try that has already been made, and in which `inner` was heard.
-    pub fn catch_up(&mut self, inner: Inner, now: Tick) {
-        self.call.begin(|| now);
-        self.inner = inner;
+    /// Takes over a first try that has already been made.
+    pub fn resume(&mut self, first: First) {
+        self.call.resume(first.start);
+        self.inner = first.inner;
     }
 
     /// Asks whether a try may leave.
-    #[inline(always)]
+    #[inline]
     fn step(&mut self, now: impl Fn() -> Tick) -> Step {
         if !self.must_finish {
             self.inherit();
@@ -135,7 +126,7 @@ impl<'a> Run<'a> {
         step
     }
 
-    #[inline(always)]
+    #[inline]
     fn ask(&mut self, now: impl Fn() -> Tick) -> Step {
         #[cfg(feature = "redis")]
         if let Some(shared) = self.upstream.and_then(|upstream| upstream.shared.as_ref())
@@ -188,7 +179,7 @@ impl<'a> Run<'a> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn succeeded(&mut self, hints: &Hints, now: impl Fn() -> Tick) {
         self.exposed = false;
         self.call.succeeded_with(hints, &now);
@@ -269,7 +260,7 @@ impl<'a> Run<'a> {
 }
 
 impl Drop for Run<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if self.exposed {
             scope::note(Reason::Unsafe, None);

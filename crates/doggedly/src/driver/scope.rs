@@ -54,7 +54,7 @@ pub fn remaining() -> Option<Duration> {
 }
 
 #[inline]
-pub(crate) fn deadline() -> Tick {
+pub(super) fn deadline() -> Tick {
     scope(|it| it.deadline.get())
 }
 
@@ -72,23 +72,12 @@ pub(super) fn note(reason: Reason, kind: Option<Kind>) {
 
 /// The call that gave up inside a try, if one did.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Inner(Option<(Reason, Option<Kind>)>);
+pub(super) struct Inner(Option<(Reason, Option<Kind>)>);
 
 impl Inner {
-    /// Runs one stretch of a try.
-    #[inline(always)]
-    pub fn watch<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let stops = scope(|it| it.stops.get());
-        let output = work();
-        if scope(|it| it.stops.get()) != stops {
-            *self = self.heard_since(stops);
-        }
-        output
-    }
-
     /// Runs one stretch of a try that must end at `deadline`.
     #[inline(always)]
-    pub fn watch_until<T>(&mut self, deadline: Tick, work: impl FnOnce() -> T) -> T {
+    pub fn watch<T>(&mut self, deadline: Tick, work: impl FnOnce() -> T) -> T {
         struct Restore(Tick);
         impl Drop for Restore {
             #[inline(always)]
@@ -96,8 +85,14 @@ impl Inner {
                 scope(|it| it.deadline.set(self.0));
             }
         }
-        let _outer = Restore(scope(|it| it.deadline.replace(deadline.min(it.deadline.get()))));
-        self.watch(work)
+        let _outer = (deadline < self::deadline())
+            .then(|| Restore(scope(|it| it.deadline.replace(deadline))));
+        let stops = scope(|it| it.stops.get());
+        let output = work();
+        if scope(|it| it.stops.get()) != stops {
+            *self = self.heard_since(stops);
+        }
+        output
     }
 
     #[cold]

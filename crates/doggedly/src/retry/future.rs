@@ -61,8 +61,10 @@ where
         let mut this = self.project();
         loop {
             if this.in_flight.is_none() && this.race.is_none() {
-                if this.hedge.is_none() && this.tries.can_skip_engine() {
-                    this.in_flight.set(Some((this.work)()));
+                if this.hedge.is_none()
+                    && let Some(first) = this.tries.start_first(async_now)
+                {
+                    this.in_flight.set(Some(first.block_on(&mut *this.work)));
                 } else {
                     let run = this.tries.engine();
                     if let Err(gave_up) = ready!(run.poll_ready(this.timer.as_mut(), context)) {
@@ -78,9 +80,10 @@ where
             let result = ready!(match this.race {
                 None => this.tries.poll_try(first, timer, context),
                 Some(race) => {
-let ended = race.poll(this.tries, this.work, first, timer, context);
-this.race.take_if(|_| ended.is_ready());
-ended}
+                    let ended = race.poll(this.tries, this.work, first, timer, context);
+                    this.race.take_if(|_| ended.is_ready());
+                    ended
+                }
             });
             if let Some(end) = this.tries.settle(result, async_now) {
                 return Poll::Ready(end);

@@ -16,6 +16,7 @@ pub use rules::{Event, Rules};
 pub use tries::Tries;
 
 use crate::classify::DynError;
+use crate::driver::{First, blocking_now};
 use crate::{AnyError, Error, Failure, Policy, Upstream, engine};
 
 /// What a try gives: a `Result`, or a future of one. `Via` is inferred.
@@ -213,14 +214,39 @@ impl<'a, W, T, E, R, K> Retry<'a, W, T, E, R, K> {
     }
 }
 
-impl<W: FnMut() -> Result<T, E>, T, E, R: Rules<T, E>, K> Retry<'_, W, T, E, R, K> {
+impl<'a, W: FnMut() -> Result<T, E>, T, E, R: Rules<T, E>, K> Retry<'a, W, T, E, R, K> {
     /// Makes the call, blocking the thread between tries.
-    #[inline]
+    #[inline(always)]
     pub fn call(mut self) -> Result<T, Error<E, K>> {
-        let mut tries = Tries::new(self.plan, self.rules, self.keep);
+        // A success at once is dealt with here, where all of its state fits in registers.
+        let Some(mut first) = First::start(self.plan.policy, self.plan.upstream, blocking_now)
+        else {
+            return self.go_on(None, |_| None);
+        };
+        match first.block_on(&mut self.work) {
+            Ok(value) => match self.rules.judge_value(&value) {
+                None if first.succeeded(self.plan.upstream) => Ok(value),
+                judged => self.go_on(Some(first), move |tries| {
+                    tries.settle_value(value, judged, blocking_now)
+                }),
+            },
+            failed => self.go_on(Some(first), |tries| tries.settle(Some(failed), blocking_now)),
+        }
+    }
+
+    /// The rest of the call, after `settle` has dealt with any try that was made.
+    #[inline(never)]
+    fn go_on(
+        mut self,
+        first: Option<First>,
+        settle: impl FnOnce(&mut Tries<'a, T, E, R, K>) -> Option<Result<T, Error<E, K>>>,
+    ) -> Result<T, Error<E, K>> {
+        let mut tries = Tries::new(self.plan, self.rules, self.keep).after(first);
+        let mut end = settle(&mut tries);
         loop {
-            if let Some(end) = tries.call(&mut self.work) {
-                return end;
+            match end {
+                Some(end) => return end,
+                None => end = tries.call(&mut self.work),
             }
         }
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use std::{future::poll_fn, pin::Pin, pin::pin, task::Context, task::Poll};
 
 use super::{Event, Plan, Rules};
-use crate::driver::{Detail, Inner, Run, blocking_now};
 #[cfg(feature = "tokio")]
 use crate::driver::Timer;
+use crate::driver::{Detail, First, Run, blocking_now};
 use crate::engine::Tick;
 use crate::error::Last;
 use crate::{Error, Failure, GaveUp, Hints, Kind, Reason};
@@ -30,36 +30,57 @@ use crate::{Error, Failure, GaveUp, Hints, Kind, Reason};
 /// ```
 pub struct Tries<'a, T, E, R = (), K = Infallible> {
     plan: Plan<'a, E>,
-    /// It is made when first needed, which for most calls is never.
-    run: Option<Run<'a>>,
-    /// What was heard during a first try that had no `run`.
-    inner: Inner,
+    stage: Stage<'a>,
     rules: R,
     /// A rejected value is never kept through a wait: it may hold a connection.
     last_error: Option<E>,
     keep: fn(T) -> Option<K>,
-    ended: bool,
+}
+
+enum Stage<'a> {
+    New,
+    /// The first try went the short way.
+    First(First),
+    Running(Run<'a>),
+    Ended,
 }
 
 impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
     #[inline(always)]
     pub(super) fn new(plan: Plan<'a, E>, rules: R, keep: fn(T) -> Option<K>) -> Self {
-        Tries { plan, run: None, inner: Inner::default(), rules, last_error: None, keep, ended: false }
+        Tries { plan, stage: Stage::New, rules, last_error: None, keep }
     }
 
-    /// Whether the next try is a first one that can be made without asking the engine.
-    #[inline(always)]
-    pub(super) fn can_skip_engine(&self) -> bool {
-        self.run.is_none() && Run::can_start_later(self.plan.policy, self.plan.upstream)
+    pub(super) fn after(self, first: Option<First>) -> Self {
+        Tries { stage: first.map_or(Stage::New, Stage::First), ..self }
     }
 
+    /// Starts the next try the short way, if it is the first and that way is open.
     #[inline(always)]
-    pub(super) fn engine(&mut self) -> &mut Run<'a> {
-        let Plan { policy, upstream, name, must_finish, .. } = self.plan;
-        if self.run.is_none() {
-            self.run.insert(Run::new(policy, upstream, name)).must_finish = must_finish;
+    pub(super) fn start_first(&mut self, now: impl FnOnce() -> Tick) -> Option<&mut First> {
+        if let Stage::New = self.stage
+            && let Some(first) = First::start(self.plan.policy, self.plan.upstream, now)
+        {
+            self.leave_early_stage(Stage::First(first));
         }
-        self.run.as_mut().expect("it was just made")
+        if let Stage::First(first) = &mut self.stage { Some(first) } else { None }
+    }
+
+    /// The call's run, which is made when it is first needed.
+    #[inline(never)]
+    pub(super) fn engine(&mut self) -> &mut Run<'a> {
+        if let Stage::New | Stage::First(_) = self.stage {
+            let mut run = Run::new(self.plan.policy, self.plan.upstream, self.plan.name);
+            run.must_finish = self.plan.must_finish;
+            if let Stage::First(first) = self.stage {
+                run.resume(first);
+            }
+            self.stage = Stage::Running(run);
+        }
+        match &mut self.stage {
+            Stage::Running(run) => run,
+            _ => panic!("this call has ended; start another"),
+        }
     }
 
     /// Polls the try in `slot`; see [`Run::poll_try`].
@@ -67,19 +88,13 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
     #[inline(always)]
     pub(super) fn poll_try<F: Future>(
         &mut self,
-        mut slot: Pin<&mut Option<F>>,
+        slot: Pin<&mut Option<F>>,
         timer: Pin<&mut Timer>,
         context: &mut Context<'_>,
     ) -> Poll<Option<F::Output>> {
-        match &mut self.run {
-            Some(run) => run.poll_try(slot, timer, context),
-            None => self.inner.watch(|| {
-                let polled = slot.as_mut().as_pin_mut().expect("a try is in flight").poll(context);
-                polled.map(|output| {
-                    slot.set(None);
-                    Some(output)
-                })
-            }),
+        match &mut self.stage {
+            Stage::First(first) => first.poll_try(slot, self.plan.must_finish, timer, context),
+            _ => self.engine().poll_try(slot, timer, context),
         }
     }
 
@@ -90,9 +105,8 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
     /// If the call has already ended.
     #[inline(always)]
     pub fn call(&mut self, work: impl FnOnce() -> Result<T, E>) -> Option<Result<T, Error<E, K>>> {
-        assert!(!self.ended, "this call has ended; start another");
-        let result = if self.can_skip_engine() {
-            self.inner.watch(work)
+        let result = if let Some(first) = self.start_first(blocking_now) {
+            first.block_on(work)
         } else {
             let run = self.engine();
             match run.block_until_ready() {
@@ -113,9 +127,8 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
         &mut self,
         work: impl Future<Output = Result<T, E>>,
     ) -> Option<Result<T, Error<E, K>>> {
-        assert!(!self.ended, "this call has ended; start another");
         let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
-        if !self.can_skip_engine() {
+        if self.start_first(crate::driver::async_now).is_none() {
             let run = self.engine();
             if let Err(gave_up) = poll_fn(|context| run.poll_ready(timer.as_mut(), context)).await {
                 return Some(self.give_up(gave_up, None));
@@ -133,26 +146,45 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
         now: impl Fn() -> Tick,
     ) -> Option<Result<T, Error<E, K>>> {
         match result {
-            Some(Ok(value)) => match self.rules.judge_value(&value) {
-                None => {
-                    match &mut self.run {
-                        Some(run) => run.succeeded(&Hints::default(), now),
-                        #[cfg(feature = "metrics")]
-                        None => crate::driver::meters::succeeded(None, 1),
-                        #[cfg(not(feature = "metrics"))]
-                        None => {}
-                    }
-                    self.ended = true;
-                    Some(Ok(value))
-                }
-                Some(failure) => self.failed(failure, Last::Value(value), now()),
-            },
+            Some(Ok(value)) => {
+                let judged = self.rules.judge_value(&value);
+                self.settle_value(value, judged, now)
+            }
             Some(Err(error)) => {
                 let failure = self.read(&error);
                 self.failed(failure, Last::Error(error), now())
             }
             None => self.failed(Failure::of(Kind::ReadTimeout), Last::Nothing, now()),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn settle_value(
+        &mut self,
+        value: T,
+        judged: Option<Failure>,
+        now: impl Fn() -> Tick,
+    ) -> Option<Result<T, Error<E, K>>> {
+        match (judged, &self.stage) {
+            (Some(failure), _) => return self.failed(failure, Last::Value(value), now()),
+            (None, Stage::First(first)) if first.succeeded(self.plan.upstream) => {
+                self.leave_early_stage(Stage::Ended)
+            }
+            (None, _) => self.succeeded(now),
+        }
+        Some(Ok(value))
+    }
+
+    /// Assigning would first look for a run to drop, which is a good part of a quick call's cost.
+    #[inline(always)]
+    fn leave_early_stage(&mut self, next: Stage<'a>) {
+        std::mem::forget(std::mem::replace(&mut self.stage, next));
+    }
+
+    #[inline(never)]
+    fn succeeded(&mut self, now: impl Fn() -> Tick) {
+        self.engine().succeeded(&Hints::default(), now);
+        self.stage = Stage::Ended;
     }
 
     #[cold]
@@ -168,10 +200,6 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
         left: Last<E, T>,
         now: Tick,
     ) -> Option<Result<T, Error<E, K>>> {
-        if self.run.is_none() {
-            let inner = self.inner;
-            self.engine().catch_up(inner, now);
-        }
         let was_cut = matches!(left, Last::Nothing);
         let mut value = None;
         match left {
@@ -179,11 +207,14 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
             Last::Value(rejected) => (self.last_error, value) = (None, Some(rejected)),
             Last::Nothing => {}
         }
-        let error = self.last_error.as_ref().filter(|_| !was_cut);
-        let run = self.run.as_mut().expect("it has caught up");
-        match run.failed(failure, Detail::of(error.and_then(self.plan.as_error)), now) {
+        let (last_error, as_error) = (self.last_error.take(), self.plan.as_error);
+        let run = self.engine();
+        let detail = Detail::of(last_error.as_ref().filter(|_| !was_cut).and_then(as_error));
+        let (verdict, attempt) = (run.failed(failure, detail, now), run.call.attempts());
+        self.last_error = last_error;
+        match verdict {
             Ok((kind, wait)) => {
-                let attempt = run.call.attempts();
+                let error = self.last_error.as_ref().filter(|_| !was_cut);
                 self.rules.hear(&Event { attempt, kind: Some(kind), error, wait, reason: None });
                 None
             }
@@ -197,7 +228,7 @@ impl<'a, T, E, R: Rules<T, E>, K> Tries<'a, T, E, R, K> {
 
     #[cold]
     pub(super) fn give_up(&mut self, gave_up: GaveUp, value: Option<T>) -> Result<T, Error<E, K>> {
-        self.ended = true;
+        self.stage = Stage::Ended;
         let event = Event {
             attempt: gave_up.attempts,
             kind: gave_up.kind,

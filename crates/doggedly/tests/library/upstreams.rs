@@ -3,7 +3,7 @@ use std::future::pending;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use doggedly::{Circuit, Origins, Reason, Upstream};
+use doggedly::{Again, Circuit, Kind, Origins, Reason, Upstream};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -30,6 +30,22 @@ async fn the_breaker_opens_and_a_cancelled_probe_frees_the_next() {
     sleep(secs(60)).await;
     timeout(ms(1), policy.retry(pending::<io::Result<()>>).upstream(&api)).await.unwrap_err();
     assert!(policy.retry(|| async { work.after(0) }).upstream(&api).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upstream_that_has_long_been_healthy_is_still_paced_and_watched() {
+    let (policy, api) = (exact(), Upstream::builder("api").rate("10/s").build().unwrap());
+    let start = Instant::now();
+    for _ in 0..=1000 {
+        policy.retry(|| async { Ok::<_, ()>(()) }).upstream(&api).await.unwrap();
+    }
+    assert_eq!(start.elapsed().as_secs(), 100);
+
+    sleep(secs(1)).await;
+    let throttled = || async { Err::<(), _>(Again::new(Kind::Throttled).after(secs(600))) };
+    assert_eq!(policy.retry(throttled).upstream(&api).await.unwrap_err().attempts(), 1);
+    let paused = policy.retry(|| async { Ok::<_, ()>(()) }).upstream(&api).await.unwrap_err();
+    assert_eq!((paused.reason(), paused.attempts()), (Reason::RetryAfterTooLong, 0));
 }
 
 #[test]

@@ -183,7 +183,10 @@ impl Guards {
     }
 
     pub(crate) fn take_slot(&mut self, now: Tick, horizon: Duration) -> Result<Tick, Tick> {
-        self.pacer.resume(self.latest, now);
+        if self.pacer.resume(self.latest, now) {
+            // It may yet be a real limit, so full speed is felt out rather than jumped into.
+            self.ramp = Some(Ramp::recovery());
+        }
         match self.pacer.interval().unwrap_or_default().max(self.fixed_interval) {
             Duration::ZERO if self.spacing.next() <= now => Ok(now),
             interval => self.spacing.take(now, interval, horizon),

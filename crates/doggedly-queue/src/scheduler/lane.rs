@@ -9,6 +9,11 @@ use super::backlog::Backlog;
 use super::health::Health;
 use super::{Action, Fate, Halt, HaltCause, Job, Judged, Limits, Memory, Trouble, Try};
 
+/// For so long after a 429, another is likely.
+const UNSETTLED: Duration = Duration::from_secs(3);
+/// A due job lets untried ones take that risk for at most this long.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(60);
+
 #[derive(Debug)]
 pub(super) struct Lane<T> {
     pub guards: Guards,
@@ -22,6 +27,7 @@ pub(super) struct Lane<T> {
     pub answers: u32,
     /// A `Retry-After` above `max_retry_after`, as it was given.
     asked_too_long: Option<Duration>,
+    unsettled_until: Tick,
 }
 
 /// Where the next job comes from.
@@ -45,6 +51,7 @@ impl<T> Lane<T> {
             witness_in_flight: false,
             answers: 0,
             asked_too_long: None,
+            unsettled_until: Tick::ZERO,
         }
     }
 
@@ -126,11 +133,15 @@ impl<T> Lane<T> {
             Some(job) => job.due,
             None => Tick::NEVER,
         };
-        // While the pacer looks for the limit, jobs with all their attempts left take the risk.
-        if self.backlog.has_next() && (retry_at > now || self.guards.is_searching()) {
+        // While a refusal is likely, jobs with attempts to spare take the risk.
+        let risky = self.guards.is_searching() || now < self.unsettled_until;
+        let can_ill_afford_it =
+            |job: &Job<T>| job.progress.attempts > 1 && now < job.due + LONGEST_DEFERRAL;
+        let at_risk = risky && self.backlog.first_waiting().is_some_and(can_ill_afford_it);
+        if self.backlog.has_next() && (retry_at > now || at_risk) {
             Ok(Source::Untried)
         } else if retry_at <= now {
-            Ok(if self.guards.is_searching() { Source::LeastTried } else { Source::Waiting })
+            Ok(if risky { Source::LeastTried } else { Source::Waiting })
         } else {
             Err(retry_at)
         }
@@ -186,6 +197,10 @@ impl<T> Lane<T> {
         let Verdict { kind, evidence, .. } = verdict;
         let timed_out = matches!(kind, Kind::ConnectTimeout | Kind::ReadTimeout);
         self.answers = if timed_out { self.answers / 2 } else { self.answers.saturating_add(1) };
+
+        if evidence == Evidence::Throttled {
+            self.unsettled_until = now + UNSETTLED;
+        }
 
         let proxys_fault = matches!(kind, Kind::Proxy | Kind::ProxyAuth);
         if !proxys_fault {

@@ -88,6 +88,8 @@ pub(super) struct Host {
     pub fail: f64,
     #[serde(deserialize_with = "share")]
     pub stray_429: f64,
+    #[serde(deserialize_with = "duration")]
+    pub stray_retry_after: Duration,
     #[serde(deserialize_with = "some_rate")]
     pub capacity: Option<Rate>,
     pub versioned: bool,
@@ -102,6 +104,7 @@ impl Default for Host {
             latency: Duration::from_millis(10),
             fail: 0.0,
             stray_429: 0.0,
+            stray_retry_after: Duration::ZERO,
             capacity: None,
             versioned: false,
             limit: None,

@@ -161,7 +161,9 @@ impl<'s, T> World<'s, T> {
         let (admitted, hints) =
             state.limiter.as_mut().map_or((true, Hints::default()), |limiter| limiter.admit(now));
         if !admitted || self.rng.f64() < host.stray_429 {
-            return (now, Err(Failure::status(429).with_hints(hints)));
+            let retry_after =
+                if admitted { Some(host.stray_retry_after) } else { hints.retry_after };
+            return (now, Err(Failure::status(429).with_hints(Hints { retry_after, ..hints })));
         }
         let mut ready = awake;
         if let Some(capacity) = host.capacity {

@@ -131,7 +131,30 @@ fn stray_429s_cause_no_collapse() {
     assert!(runs.iter().all(all_done));
     // Several strays in just the wrong places look exactly like a limit, until the next probe.
     assert!(runs.iter().filter(|trace| seconds(trace) >= 10.0).count() <= 1);
-    always("jobs = 3000; [[host]]; stray_429 = '8%'; [policy]; attempts = 6", 10, |trace| {
-        all_done(trace) && seconds(trace) < 180.0
-    });
+}
+
+#[test]
+fn refusals_that_no_slowing_down_avoids_do_not_bring_a_batch_to_a_crawl() {
+    for share in ["5%", "20%", "50%"] {
+        for (pause, most) in [(0, 180.0), (1, 300.0)] {
+            let host = format!("stray_429 = '{share}'; stray_retry_after = {pause}");
+            let scenario =
+                format!("jobs = 2000; [[host]]; {host}; [policy]; attempts = 30; max_wait = 1");
+            always(&scenario, 5, |trace| all_done(trace) && seconds(trace) < most);
+        }
+    }
+}
+
+#[test]
+fn a_very_low_limit_is_found_too() {
+    for (rate, interval) in [("1/m", 60.0), ("6/m", 10.0), ("2/s", 0.5)] {
+        for (hint, burst) in WITH_AND_WITHOUT.into_iter().flat_map(|hint| [(hint, 1), (hint, 5)]) {
+            let scenario = format!(
+                "jobs = 200; [[host]]; limit = {{ rate = '{rate}', burst = {burst}, {hint} }}"
+            );
+            always(&scenario, 3, |trace| {
+                all_done(trace) && trace.throttled <= 25 && seconds(trace) < 1.45 * 200.0 * interval
+            });
+        }
+    }
 }

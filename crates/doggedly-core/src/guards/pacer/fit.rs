@@ -19,11 +19,7 @@ pub(super) struct Bucket {
 
 impl Bucket {
     /// Rates further apart than this say little.
-    const VAGUE: f64 = 1.2;
-
-    pub fn is_vague(&self) -> bool {
-        self.most_rate > Self::VAGUE * self.least_rate
-    }
+    pub const VAGUE: f64 = 1.2;
 
     /// The rate to go on at. With nothing else to go by it errs low; a later refusal is likelier
     /// to be a near miss of the known rate than a collapse.

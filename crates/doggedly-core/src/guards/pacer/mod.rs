@@ -17,6 +17,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use fit::Bucket;
 use run::{Point, Run, Trail};
 use strays::Strays;
 
@@ -30,16 +31,18 @@ const FRUGAL_RATE: f64 = 12.0;
 /// So it is among a small burst's worth of first sends, and in a search up to this rate.
 const FIRST_SENDS: u64 = 24;
 const SLOW_SEARCH: f64 = 40.0;
-/// The rest after a first 429 that names no time. The tokens that gather make the count exact.
-const FIRST_REST: Duration = Duration::from_millis(500);
+/// The longest rest after a 429 that names no time. The tokens that gather make the count exact.
+const REST: Duration = Duration::from_millis(500);
 
 const SLOWEST_SEARCH: f64 = 4.0;
 const SEARCH_DOUBLES_IN: f64 = 0.2;
 /// At low rates a search grows by the send, and by less where little burst would absorb a jump.
 const GROWTH_PER_TOKEN: f64 = 0.04;
-const GROWTH_PER_SEND: RangeInclusive<f64> = 0.09..=0.25;
+const LEAST_GROWTH: f64 = 0.09;
+const MOST_GROWTH: f64 = 0.25;
 /// A probe starts gently and speeds up: it has doubled after this many seconds.
 const PROBE_DOUBLES_IN: f64 = 2.0;
+const PROBE_GROWTH: f64 = 0.15;
 
 /// A cruise stays this far under the measured limit, for timers and the network are not exact.
 const MARGIN: f64 = 0.99;
@@ -48,6 +51,8 @@ const SENDS_PER_REFUSAL: f64 = 300.0;
 /// ...and this many times as long as their pause left the limit unused.
 const TIME_PER_IDLE: f64 = 30.0;
 const IMPATIENCE_AFTER_DROP: f64 = 8.0;
+/// While everything is refused, tries grow further apart, down to this rate.
+const SLOWEST_WHEN_DRY: f64 = 0.1;
 const REMEMBERED_RUNS: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -55,7 +60,7 @@ enum Phase {
     #[default]
     Free,
     Search {
-        growth_per_send: f64,
+        first_growth: f64,
     },
     Cruise {
         sends: f64,
@@ -107,7 +112,7 @@ pub(super) struct Pacer {
 impl Pacer {
     /// The time to leave after a send, unless it runs free.
     pub fn interval(&self) -> Option<Duration> {
-        let rate = (self.rate / 1.5f64.powi(self.dry_spell)).max(self.rate.min(0.5));
+        let rate = (self.rate / 1.5f64.powi(self.dry_spell)).max(self.rate.min(SLOWEST_WHEN_DRY));
         (self.phase != Phase::Free).then(|| Duration::from_secs_f64(rate.recip()))
     }
 
@@ -140,36 +145,33 @@ impl Pacer {
     pub fn sent(&mut self, serial: u64, now: Tick) {
         let at = self.seconds(now);
         let gap = self.trail.push(Point { at, accepted: self.accepted_of(serial - 1) });
-        let doubles_in =
-            if self.surely_limited { PROBE_DOUBLES_IN } else { PROBE_DOUBLES_IN / 2.0 };
         match &mut self.phase {
             _ if self.dry_spell > 0 => {}
             Phase::Free => {}
-            Phase::Search { growth_per_send } => {
-                self.rate *= if self.rate < SLOW_SEARCH / 2.0 {
-                    *growth_per_send
-                } else {
-                    1.0 + GROWTH_PER_SEND.end()
-                }
-                .min((gap.min(4.0 / self.rate + 0.02) / SEARCH_DOUBLES_IN).exp2())
+            Phase::Search { first_growth } => {
+                let by_send =
+                    if self.rate < SLOW_SEARCH / 2.0 { *first_growth } else { MOST_GROWTH };
+                // Time in which the caller had nothing to send tested nothing.
+                let by_time = (gap.min(4.0 / self.rate + 0.02) / SEARCH_DOUBLES_IN).exp2();
+                self.rate *= by_time.min(1.0 + by_send);
             }
             Phase::Cruise { sends, until } if *sends > 0.0 || at < *until => *sends -= 1.0,
             Phase::Cruise { .. } => self.phase = Phase::Probe { from: self.rate, since: at },
             Phase::Probe { from, since } => {
-                self.rate =
-                    (self.rate * 1.15).min(*from * ((at - *since) / doubles_in).powi(2).exp2())
+                let doubles_in = PROBE_DOUBLES_IN / if self.surely_limited { 1.0 } else { 2.0 };
+                let by_time = *from * ((at - *since) / doubles_in).powi(2).exp2();
+                self.rate = by_time.min(self.rate * (1.0 + PROBE_GROWTH));
             }
         }
         if self.rate > *RATES.end() {
-            let Self { refusals, slowed_at, strays, .. } = *self;
-            *self = Self {
-                refusals,
-                refusals_before_run: refusals,
-                slowed_at,
-                strays,
-                ..Self::default()
-            };
+            self.run_free();
         }
+    }
+
+    fn run_free(&mut self) {
+        let Self { refusals, slowed_at, strays, .. } = *self;
+        *self =
+            Self { refusals, refusals_before_run: refusals, slowed_at, strays, ..Self::default() };
     }
 
     pub fn accepted(&mut self, ticket: Ticket) {
@@ -192,10 +194,10 @@ impl Pacer {
         if ticket.serial <= self.slowed_at {
             return None;
         }
-        let confirmed = self.strays.refused() || !pause.is_zero();
+        let confirmed = self.strays.refused();
         let trusted = match self.phase {
             _ if self.strays.are_common() => false,
-            _ if self.dry_spell > 0 => true,
+            _ if self.dry_spell > 0 || !pause.is_zero() => true,
             Phase::Free => ticket.serial <= FIRST_SENDS,
             Phase::Search { .. } => self.rate < SLOW_SEARCH,
             Phase::Cruise { .. } | Phase::Probe { .. } => self.rate < FRUGAL_RATE,
@@ -203,18 +205,26 @@ impl Pacer {
         if !confirmed && !trusted {
             return None;
         }
-        self.strays.slowed_down();
+
         self.slowed_at = latest;
         self.episode =
             Some(Episode { pause: pause.as_secs_f64(), unrecorded: !ticket.is_counted() });
         let answers_come_in =
             (now - ticket.sent.unwrap_or(now)).min(Duration::from_secs(1)).mul_f64(1.5);
-        Some(self.interval().map_or(FIRST_REST, |interval| 4 * interval).max(answers_come_in))
+        Some(
+            self.interval()
+                .map_or(
+                    REST,
+                    |interval| if self.dry_spell > 0 { interval } else { REST.min(4 * interval) },
+                )
+                .max(answers_come_in),
+        )
     }
 
     /// Works out the pace after a slowdown, now that the refusals of all `latest` tries are in.
-    pub fn resume(&mut self, latest: u64, now: Tick) {
-        let Some(episode) = self.episode.take() else { return };
+    /// Returns whether it has given up on pacing instead.
+    pub fn resume(&mut self, latest: u64, now: Tick) -> bool {
+        let Some(episode) = self.episode.take() else { return false };
         let now = self.seconds(now);
         let recorded = !episode.unrecorded && !self.trail.is_empty();
         let run = std::mem::take(&mut self.trail).end(self.accepted_of(latest), episode.pause);
@@ -222,38 +232,46 @@ impl Pacer {
             - std::mem::replace(&mut self.refusals_before_run, self.refusals))
             as f64;
         let dry = self.phase != Phase::Free && run.accepted() < 1.0;
-        self.surely_limited |=
-            episode.pause > 0.0 || dry || refused > 5.0 && refused > run.accepted() / 20.0;
-        if dry {
+        self.surely_limited |= episode.pause > 0.0
+            || dry && self.dry_spell > 0
+            || refused > 5.0 && refused > run.accepted() / 20.0;
+        let in_vain = match self.phase {
+            Phase::Free => false,
+            // The first refusal of a cruise is how a change of the limit shows.
+            Phase::Cruise { .. } => self.setbacks > 0,
+            Phase::Search { .. } | Phase::Probe { .. } => {
+                dry || !self.surely_limited && run.accepted() < 30.0
+            }
+        };
+        if self.strays.slowed_down(refused, run.accepted(), in_vain) {
+            self.run_free();
+        } else if dry {
             self.dry_spell = (self.dry_spell + 1).min(64);
         } else if recorded && self.wave.is_some() {
             self.measure(run, refused, episode, now);
         } else {
             self.search(run, recorded);
         }
+        self.is_free()
     }
 
     fn search(&mut self, wave: Run, recorded: bool) {
         let accepted = if recorded { wave.accepted() } else { 0.0 };
         let pace = accepted / (wave.end.at - wave.start().at + wave.pause.max(1.0));
         self.rate = (pace * 0.7).clamp(SLOWEST_SEARCH, RATES.end() / 2.0);
-        // With little burst to absorb it, a large step would jump far past the limit.
-        self.phase = Phase::Search {
-            growth_per_send: 1.0
-                + if recorded {
-                    (accepted * GROWTH_PER_TOKEN)
-                        .clamp(*GROWTH_PER_SEND.start(), *GROWTH_PER_SEND.end())
-                } else {
-                    *GROWTH_PER_SEND.end()
-                },
-        };
+        let first_growth = (accepted * GROWTH_PER_TOKEN).clamp(LEAST_GROWTH, MOST_GROWTH);
+        self.phase =
+            Phase::Search { first_growth: if recorded { first_growth } else { MOST_GROWTH } };
         self.wave = recorded.then_some((wave, RATES));
         self.runs.clear();
     }
 
     fn measure(&mut self, run: Run, refused: f64, episode: Episode, now: f64) {
         let Some((wave, wave_rate)) = &mut self.wave else { return };
-        let share_refused = refused / (refused + run.accepted());
+        // It accepted again within this time, so the limit is no slower than that.
+        let previous = self.runs.back().unwrap_or(wave);
+        let floor =
+            (previous.pause.max(run.pause).max(1.0).max(run.start().at - previous.end.at)).recip();
         self.runs.push_back(run);
         let runs: Vec<_> = [&*wave].into_iter().chain(&self.runs).collect();
         let latest = |count: usize| &runs[runs.len().saturating_sub(count)..];
@@ -270,12 +288,6 @@ impl Pacer {
         }
         self.setbacks =
             if matches!(self.phase, Phase::Cruise { .. }) { self.setbacks + 1 } else { 0 };
-        let unhinted = episode.pause == 0.0;
-        if self.setbacks >= 3 && unhinted && share_refused < 0.25 && !self.strays.is_shut_out() {
-            self.strays.persist_at(share_refused);
-            self.phase = Phase::Probe { from: self.rate, since: now };
-            return;
-        }
         // A limit that bore the cruise cannot be below it: the burst must have been misjudged.
         if matches!(self.phase, Phase::Probe { from, .. } if window.is_none() && bucket.most_rate < 0.85 * from)
             && let Some(run) = self.runs.pop_back()
@@ -285,7 +297,9 @@ impl Pacer {
 
         // Whatever the fit says, a rate that is refused time after time must come down.
         let ceiling = self.rate * (1.0 - 0.01 * 2f64.powi(self.setbacks.min(5) as i32));
-        let rate = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN).min(ceiling);
+        let rate = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN)
+            .min(ceiling)
+            .max(floor.min(self.rate) * 0.97);
         self.impatience = match self.learned {
             Some(before) if rate < 0.8 * before => IMPATIENCE_AFTER_DROP,
             Some(before) if rate > 1.25 * before => 1.0,
@@ -295,7 +309,9 @@ impl Pacer {
         let agrees = self.setbacks == 0
             && self.learned.is_some_and(|before| (0.85..1.15).contains(&(rate / before)));
         let unconfirmed = !self.surely_limited && !agrees;
-        let vague = searched && window.is_none() && bucket.is_vague() && rate >= FRUGAL_RATE;
+        let tolerable = if rate < FRUGAL_RATE { 1.5 } else { Bucket::VAGUE };
+        let vague =
+            searched && window.is_none() && bucket.most_rate > tolerable * bucket.least_rate;
         let patience = if unconfirmed || vague { 0.0 } else { self.impatience.recip() };
         let saved_up = if window.is_some() { 0.0 } else { bucket.burst / rate };
         let idle = (episode.pause - saved_up).max(0.0);

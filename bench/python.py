@@ -206,7 +206,8 @@ async def adapters(table: Table, url: str) -> None:
 
 PACED_WORKER = """
 import sys, time, doggedly
-now = doggedly.retry(time.time, upstream=doggedly.Upstream("bench", rate="200/s", shared=sys.argv[1]))
+upstream = doggedly.Upstream("bench", rate="200/s", shared=sys.argv[1])
+now = doggedly.retry(time.time, upstream=upstream)
 while (at := now()) < float(sys.argv[2]):
     print(at)
 """

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -17,10 +18,12 @@ _SMALL = 64 * 1024
 # What a client ignores once it is given a transport.
 _CONNECTION_OPTIONS = ("verify", "cert", "trust_env", "http1", "http2", "limits", "proxy")
 _DEFAULT_TIMEOUTS = dict.fromkeys(("connect", "read", "write", "pool"), 5.0)
+_NO_TIMEOUTS = dict.fromkeys(_DEFAULT_TIMEOUTS)
+_NO_LIMIT = nullcontext()
 
 
 class _Retrying:
-    _library: ClassVar[Any]
+    _library: Any
     _is_async: ClassVar[bool]
 
     def __init__(
@@ -37,75 +40,66 @@ class _Retrying:
             self._inner = client(**connection)
         elif connection:
             raise TypeError(f"give {', '.join(connection)} to the transport that is wrapped")
-        self._route = self._inner._transport_for_url if transport is None else None
+        self._direct = transport or (None if self._inner._mounts else self._inner._transport)
+        self._spells_out_timeouts = self._retrier.own_timeouts != (None, None)
+        self._bytes = self._library.ByteStream
 
-    def _start(self, request: Any) -> tuple[Call, Any]:
-        """The call, and the request to send: a copy, if it takes a key."""
-        url = request.url
-        call = self._retrier.request(request.method, str(url), request.headers)
-        if key := call.new_key:
-            headers = [*request.headers.raw, key]
-            request = self._library.Request(
-                request.method,
-                url,
-                headers=headers,
-                stream=request.stream,
-                extensions=request.extensions,
-            )
-        return call, request
+    def _with_key(self, request: Any, key: tuple[str, str]) -> Any:
+        """A copy, since sending the caller's request a second time is a new intent."""
+        headers = [*request.headers.raw, key]
+        return self._library.Request(
+            request.method,
+            request.url,
+            headers=headers,
+            stream=request.stream,
+            extensions=request.extensions,
+        )
 
     def _set_timeouts(self, request: Any, own: dict[str, Any], call: Call) -> None:
         if own == _DEFAULT_TIMEOUTS:
             # What the policy spells out wins over a default that nobody chose.
             connect, read = self._retrier.own_timeouts
-            if connect is None and read is None and call.time_left is None:
-                return
             own = own | {"connect": connect or 5.0, "read": read or 5.0}
         connect, read = call.timeouts(own.get("connect"), own.get("read"))
-        write = call.timeouts(None, own.get("write"))[1]
         waits = [wait for wait in (own.get("pool"), call.time_left) if wait is not None]
-        limits = {
+        request.extensions["timeout"] = {
             "connect": connect,
             "read": read,
-            "write": write,
+            "write": call.timeouts(None, own.get("write"))[1],
             "pool": min(waits, default=None),
         }
-        request.extensions["timeout"] = limits
 
-    def _must_read(self, response: Any, streams: bool, fails: bool) -> bool:
-        if response.is_closed or not streams:
-            return not response.is_closed
-        length = response.headers.get("content-length", "") if fails else ""
-        return length.isdecimal() and int(length) <= _SMALL
-
-    def _report(self, response: Any, raw: bytes | None, fails: bool, call: Call) -> bool:
-        """Reports a response whose body, if it was read, is `raw`. True if it must be closed."""
+    def _is_retried(self, response: Any, call: Call) -> bool:
+        """Reports a failing response."""
         status, headers = response.status_code, response.headers.raw
-        if raw is not None:
-            response.stream = self._library.ByteStream(raw)
-        if not fails:
-            call.answered(status, headers)
-            return False
-        body = response.content if response.is_closed else b""
-        if raw and len(raw) <= _SMALL:
+        body = b""
+        if (
+            isinstance(response.stream, self._bytes)
+            and len(raw := b"".join(response.stream)) <= _SMALL
+        ):
             with suppress(self._library.DecodingError):
                 body = self._library.Response(status, headers=headers, content=raw).content
-        return call.refused(response, status, headers, body) and raw is None
+        return call.refused(response, status, headers, body)
 
 
-def _report_error(error: Exception, refusal: Any, call: Call) -> None:
-    if refusal is None:
-        call.failed(error)
-    else:
+def _is_small_refusal(response: Any, call: Call) -> bool:
+    length = response.headers.get("content-length", "")
+    return call.is_failure(response.status_code) and length.isdecimal() and int(length) <= _SMALL
+
+
+def _report_error(error: Exception, response: Any, call: Call) -> None:
+    if response is not None and call.is_failure(response.status_code):
         # Its status and Retry-After hold, though its body broke.
-        call.refused(error, refusal.status_code, refusal.headers.raw, b"")
+        call.refused(error, response.status_code, response.headers.raw, b"")
+    else:
+        call.failed(error)
 
 
 def _caller_streams() -> bool:
     """httpx does not tell a transport whether the body will be streamed, but `send` knows."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_code.co_name == "send" and frame.f_globals["__name__"].startswith("httpx"):
+        if frame.f_code.co_name == "send" and "follow_redirects" in frame.f_code.co_varnames:
             return bool(frame.f_locals.get("stream", True))
         frame = frame.f_back
     return True
@@ -147,47 +141,51 @@ class Sync(_Retrying):
 
     def handle_request(self, request: Any) -> Any:
         """Sends one request, which is one hop of a redirect, as often as the policy allows."""
-        streams, own = _caller_streams(), request.extensions.get("timeout", {})
-        call, request = self._start(request)
-        body = _Body(request.stream, call)
-        transport = self._route(request.url) if self._route else self._inner
+        url, own = request.url, request.extensions.get("timeout") or _NO_TIMEOUTS
+        call = self._retrier.request(request.method, url, url.netloc, request.headers)
+        if key := call.new_key:
+            request = self._with_key(request, key)
+        body = None if type(request.stream) is self._bytes else _Body(request.stream, call)
+        transport = self._direct or self._inner._transport_for_url(url)
+        streams = _caller_streams()
         try:
             while call.wait():
-                response, fails = None, False
+                response, left = None, call.time_left
                 try:
-                    body.rewind()
-                    self._set_timeouts(request, own, call)
+                    if body:
+                        body.rewind()
+                    if left or self._spells_out_timeouts or None in own.values():
+                        self._set_timeouts(request, own, call)
                     response = transport.handle_request(request)
-                    fails = call.is_failure(response.status_code)
-                    must_read = self._must_read(response, streams, fails)
-                    raw = self._read(response, request, call) if must_read else None
+                    if not response.is_closed and (
+                        not streams or _is_small_refusal(response, call)
+                    ):
+                        stream = response.stream
+                        try:
+                            chunks = self._in_time(stream, request, call) if left else stream
+                            response.stream = self._bytes(b"".join(chunks))
+                        finally:
+                            stream.close()
                 except Exception as error:
-                    _report_error(error, response if fails else None, call)
+                    _report_error(error, response, call)
                     continue
-                if self._report(response, raw, fails, call):
-                    response.close()
-                if not fails:
+                if call.accepts(response.status_code, response.headers.raw):
                     return response
+                if self._is_retried(response, call) and type(response.stream) is not self._bytes:
+                    response.close()
             return call.outcome()
         finally:
             call.close()
             # A redirect or a second `send` starts from the caller's own timeouts.
             request.extensions["timeout"] = own
 
-    def _read(self, response: Any, request: Any, call: Call) -> bytes:
-        try:
-            if (left := call.time_left) is None:
-                return b"".join(response.stream)
-            limits = request.extensions["timeout"]
-            limits["read"] = min(left, limits["read"])
-            chunks = []
-            for chunk in response.stream:
-                if call.is_overdue:
-                    raise self._library.ReadTimeout("The body did not arrive in time.")
-                chunks.append(chunk)
-            return b"".join(chunks)
-        finally:
-            response.stream.close()
+    def _in_time(self, stream: Any, request: Any, call: Call) -> Iterator[bytes]:
+        limits = request.extensions["timeout"]
+        limits["read"] = call.timeouts(None, limits["read"])[1]
+        for chunk in stream:
+            if call.is_overdue:
+                raise self._library.ReadTimeout("The body did not arrive in time.")
+            yield chunk
 
     def close(self) -> None:
         self._inner.close()
@@ -198,38 +196,43 @@ class Async(_Retrying):
 
     async def handle_async_request(self, request: Any) -> Any:
         """Sends one request, which is one hop of a redirect, as often as the policy allows."""
-        streams, own = _caller_streams(), request.extensions.get("timeout", {})
-        call, request = self._start(request)
-        body = _Body(request.stream, call)
-        transport = self._route(request.url) if self._route else self._inner
+        url, own = request.url, request.extensions.get("timeout") or _NO_TIMEOUTS
+        call = self._retrier.request(request.method, url, url.netloc, request.headers)
+        if key := call.new_key:
+            request = self._with_key(request, key)
+        body = None if type(request.stream) is self._bytes else _Body(request.stream, call)
+        transport = self._direct or self._inner._transport_for_url(url)
+        streams = _caller_streams()
         try:
             while (step := call.step()) is True or await ready(call, step):
-                response, fails = None, False
+                response, left = None, call.time_left
                 try:
-                    body.rewind()
-                    self._set_timeouts(request, own, call)
-                    with time_limit(call.time_left, self._library.ReadTimeout):
+                    if body:
+                        body.rewind()
+                    if left or self._spells_out_timeouts or None in own.values():
+                        self._set_timeouts(request, own, call)
+                    with time_limit(left, self._library.ReadTimeout) if left else _NO_LIMIT:
                         response = await transport.handle_async_request(request)
-                        fails = call.is_failure(response.status_code)
-                        must_read = self._must_read(response, streams, fails)
-                        raw = await self._read(response) if must_read else None
+                        if not response.is_closed and (
+                            not streams or _is_small_refusal(response, call)
+                        ):
+                            stream = response.stream
+                            try:
+                                response.stream = self._bytes(b"".join([it async for it in stream]))
+                            finally:
+                                await stream.aclose()
                 except Exception as error:
-                    _report_error(error, response if fails else None, call)
+                    _report_error(error, response, call)
                     continue
-                if self._report(response, raw, fails, call):
-                    await response.aclose()
-                if not fails:
+                if call.accepts(response.status_code, response.headers.raw):
                     return response
+                if self._is_retried(response, call) and type(response.stream) is not self._bytes:
+                    await response.aclose()
             return call.outcome()
         finally:
             call.close()
+            # A redirect or a second `send` starts from the caller's own timeouts.
             request.extensions["timeout"] = own
-
-    async def _read(self, response: Any) -> bytes:
-        try:
-            return b"".join([chunk async for chunk in response.stream])
-        finally:
-            await response.stream.aclose()
 
     async def aclose(self) -> None:
         await self._inner.aclose()

@@ -242,7 +242,8 @@ def observe(error: BaseException, key_header: str | None = None) -> Observation:
 def _cause(chain: list[BaseException]) -> Finding:
     found: Finding = {}
     for link in chain:
-        rule = _rule(type(link))
+        cls: type = type(link)
+        rule = _rule(cls)
         finding = rule(link) if callable(rule) else rule
         if not found:
             found = dict(finding)

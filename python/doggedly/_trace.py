@@ -6,8 +6,6 @@ bare ConnectionResetError. The frames of the traceback know, so the resend rule 
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -94,9 +92,11 @@ def release_locals(error: BaseException) -> None:
         # Unlike `traceback.clear_frames`, this spares generators and coroutines: clearing closes
         # one that is only suspended, such as a worker that caught the error and passed it on.
         if not frame.f_code.co_flags & (GENERATOR | COROUTINE | ASYNC_GENERATOR):
-            with suppress(RuntimeError):  # The frame is still running.
+            try:
                 frame.clear()
                 _ = frame.f_locals  # Before 3.13, this refreshes a copy that holds them too.
+            except RuntimeError:
+                pass  # The frame is still running.
         traceback = traceback.tb_next
 
 

@@ -31,7 +31,7 @@ _QUICK = 1.0
 
 # aiohttp resends an idempotent request once after these, outside all middleware.
 _RESENT_AFTER = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)
-_given_up: ContextVar[tuple[ClientRequest, Exception] | None] = ContextVar(
+_given_up: ContextVar[tuple[ClientRequest, BaseException] | None] = ContextVar(
     "doggedly.aiohttp", default=None
 )
 
@@ -39,13 +39,14 @@ _given_up: ContextVar[tuple[ClientRequest, Exception] | None] = ContextVar(
 def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> ClientMiddlewareType:
     """A middleware that retries. It takes a policy and its keys, as `doggedly.retry` does."""
     retrier = Retrier(policy, dict(options))
-    own_timeouts = retrier.own_timeouts
+    start, own_timeouts = retrier.request, retrier.own_timeouts
     spells_out_timeouts = own_timeouts != (None, None)
 
     async def retry(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         if earlier := _given_up.get():
             _refuse_hidden_retry(request, *earlier)
-        call = retrier.request(request.method, str(request.url), request.headers)
+        url = request.url
+        call = start(request.method, url, url.host_port_subcomponent, request.headers)
         if key := call.new_key:
             request.headers[key[0]] = key[1]
         if spells_out_timeouts or type(request._timer) is TimerNoop:
@@ -66,7 +67,7 @@ def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> C
     return retry
 
 
-def _refuse_hidden_retry(request: ClientRequest, failed: ClientRequest, error: Exception) -> None:
+def _refuse_hidden_retry(request: ClientRequest, failed: ClientRequest, error: BaseException) -> None:
     _given_up.set(None)
     # One timer serves all that a single `session.request` sends.
     if request._timer is failed._timer and request is not failed:
@@ -110,8 +111,7 @@ async def _send(
             await _settle(request, call, error)
             call.failed(error)
             continue
-        if not call.is_failure(response.status):
-            call.answered(response.status, response.raw_headers)
+        if call.accepts(response.status, response.raw_headers):
             return response
         try:
             body = await _peek(response, call)

@@ -51,10 +51,11 @@ class Adapter(HTTPAdapter):
         timeout: Any = None,
         verify: Any = True,
         cert: Any = None,
-        proxies: dict[str, str] | None = None,
+        proxies: Any = None,
     ) -> requests.Response:
         """Sends one request, which is one hop of a redirect, as often as the policy allows."""
-        call = self._retrier.request(request.method or "GET", request.url or "", request.headers)
+        url = request.url
+        call = self._retrier.request(request.method or "GET", url, url, request.headers)
         if key := call.new_key:
             request = request.copy()
             request.headers[key[0]] = key[1]
@@ -104,7 +105,7 @@ class Session(requests.Session):
         self.mount("http://", adapter)
 
 
-_IN_MEMORY = (type(None), bytes, str, bytearray, memoryview)
+_IN_MEMORY: tuple[type, ...] = (type(None), bytes, str, bytearray, memoryview)
 
 
 def _position(body: Any) -> int | None:
@@ -145,7 +146,7 @@ def _with_timeouts(
     # timeout that the caller never set must not end an upload that is merely long.
     if isinstance(body, _IN_MEMORY):
         request = request.copy()
-        request.body = io.BytesIO(body.encode() if isinstance(body, str) else body)
+        vars(request)["body"] = io.BytesIO(body.encode() if isinstance(body, str) else body)
     return request, (max(limits), limits[1])
 
 
@@ -167,15 +168,17 @@ def _is_done(response: requests.Response, stream: bool, call: Call) -> bool:
     except BaseException:
         response.close()
         raise
-    if not fails:
-        call.answered(status, headers)
-    elif call.refused(response, status, headers, body) and not body:
+    if (
+        not call.accepts(status, headers)
+        and call.refused(response, status, headers, body)
+        and not body
+    ):
         response.close()  # One whose body was read holds no connection, and stays readable.
     return not fails
 
 
 def _read(response: requests.Response, call: Call) -> bytes:
-    raw = response.raw
+    raw: Any = response.raw
     if call.time_left is None or not hasattr(raw, "read1"):
         return response.content
     raw.stream = partial(_stream_in_time, raw, call)

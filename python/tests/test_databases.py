@@ -142,7 +142,7 @@ def dies_in_commit(admin, table):
     """A statement whose commit ends the connection."""
     admin.execute(f"""
         CREATE FUNCTION die_{table}() RETURNS trigger LANGUAGE plpgsql
-            AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(9); RETURN NULL; END';
+            AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(9); END';
         CREATE CONSTRAINT TRIGGER die AFTER UPDATE ON {table} INITIALLY DEFERRED
             FOR EACH ROW EXECUTE FUNCTION die_{table}()
     """)

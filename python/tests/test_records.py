@@ -8,7 +8,8 @@ from support import Script
 
 from doggedly import retry
 
-FIELDS = "time chain request_id endpoint filters status error_type attempt wait_ms result_count elapsed_ms final_state"
+FIELDS = """time chain request_id endpoint filters status error_type attempt wait_ms result_count
+elapsed_ms final_state"""
 
 
 def test_a_warning_per_retry_and_an_error_on_giving_up(caplog):

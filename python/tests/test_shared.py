@@ -115,7 +115,8 @@ def test_a_pause_reaches_another_process(redis, name):
         retry(Script(Again(kind="throttled", after=59)), upstream=upstream, attempts=1)()
     code = """
         import sys, doggedly
-        doggedly.retry(print, upstream=doggedly.Upstream(sys.argv[1], shared=sys.argv[2]), deadline=5)()
+        upstream = doggedly.Upstream(sys.argv[1], shared=sys.argv[2])
+        doggedly.retry(print, upstream=upstream, deadline=5)()
     """
     wait_until(lambda: "TimeoutError" in python(code, name, redis).stderr)
 

@@ -165,11 +165,14 @@ impl Call {
         self.run.as_ref().is_none_or(|run| run.engine.policy().is_failure(status))
     }
 
-    /// Reports a response that is no failure.
+    /// Reports a response if it is no failure, and says whether it was none.
     #[pyo3(signature = (status, headers, /))]
-    fn answered(&mut self, status: u16, headers: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.run()?.succeeded(&observation::hints(status, headers)?);
-        Ok(())
+    fn accepts(&mut self, status: u16, headers: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let accepted = !self.is_failure(status);
+        if accepted {
+            self.run()?.succeeded(&observation::hints(status, headers)?);
+        }
+        Ok(accepted)
     }
 
     /// Reports a failing response, or the error that its body ended in. True if a retry follows.

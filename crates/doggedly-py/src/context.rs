@@ -5,17 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use doggedly::clock;
 use doggedly_core::{Rng, Tick};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyList};
 
 use crate::interpreter::{Imported, clean_up};
 
-static SCOPE: Imported = Imported::new("doggedly._context", "scope");
+static SET_SCOPE: Imported = Imported::new("doggedly._context", "scope.set");
+static RESET_SCOPE: Imported = Imported::new("doggedly._context", "scope.reset");
 static GET_SCOPE: Imported = Imported::new("doggedly._context", "scope.get");
 static GET_SKIPPED: Imported = Imported::new("doggedly._context", "skipped.get");
 static GET_MARKED: Imported = Imported::new("doggedly._context", "marked.get");
 
+/// Many programs set no time limit, and need never look for one.
+static ANY_SCOPE: AtomicBool = AtomicBool::new(false);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 /// The state of the jitter's generator, or zero before it is seeded.
 static SEED: AtomicU64 = AtomicU64::new(0);
@@ -35,8 +37,9 @@ pub struct Entered {
 
 impl Entered {
     pub fn new(py: Python<'_>, cut: Tick) -> PyResult<Self> {
+        ANY_SCOPE.store(true, Relaxed);
         let scope = Py::new(py, Scope { cut, open: AtomicBool::new(true) })?;
-        let token = SCOPE.get(py)?.call_method1(intern!(py, "set"), (&scope,))?.unbind();
+        let token = SET_SCOPE.get(py)?.call1((&scope,))?.unbind();
         Ok(Self { scope, token })
     }
 }
@@ -46,15 +49,16 @@ impl Drop for Entered {
         self.scope.get().open.store(false, Relaxed);
         clean_up(|py| {
             // This fails for a coroutine that is collected elsewhere; a closed scope does no harm.
-            let _ = SCOPE
-                .get(py)
-                .and_then(|var| var.call_method1(intern!(py, "reset"), (&self.token,)));
+            let _ = RESET_SCOPE.get(py).and_then(|reset| reset.call1((&self.token,)));
         });
     }
 }
 
 /// When the enclosing try must end.
 pub fn outer_limit(py: Python<'_>) -> PyResult<Option<Tick>> {
+    if !ANY_SCOPE.load(Relaxed) {
+        return Ok(None);
+    }
     let scope = GET_SCOPE.get(py)?.call0()?;
     if scope.is_none() {
         return Ok(None);

@@ -1,6 +1,7 @@
 //! The Python bindings of doggedly: the extension `doggedly._native`.
 
 mod attempts;
+mod blocking;
 mod call;
 mod context;
 mod interpreter;

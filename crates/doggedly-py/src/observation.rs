@@ -174,7 +174,7 @@ pub fn hints(status: u16, headers: &Bound<'_, PyAny>) -> PyResult<Hints> {
 }
 
 /// A header's name or value. Whatever is not text reads as empty.
-struct Text<'py>(Bound<'py, PyAny>);
+pub struct Text<'py>(pub Bound<'py, PyAny>);
 
 impl AsRef<[u8]> for Text<'_> {
     fn as_ref(&self) -> &[u8] {

@@ -1,14 +1,15 @@
 //! `Policy`, and the way from Python's keywords to the engine's settings.
 
+use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use doggedly_core as engine;
 use doggedly_core::{PolicyError, Settings, parse_duration};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyMapping, PyString};
 
 use crate::interpreter::{Imported, wrong_type};
@@ -80,55 +81,70 @@ impl Policy {
     }
 }
 
+/// A keyword and its value.
+pub type Keyword<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
+
 /// The policy for a signature `(policy=None, /, **keywords)`. The keywords override the policy.
 pub fn from_arguments(
     base: Option<&Bound<'_, PyAny>>,
     keywords: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<engine::Policy> {
+    build(base, &Vec::from_iter(keywords.into_iter().flatten()))
+}
+
+fn build(base: Option<&Bound<'_, PyAny>>, keywords: &[Keyword<'_>]) -> PyResult<engine::Policy> {
     let base = match base {
-        Some(base) => match base.cast::<Policy>() {
-            Ok(base) => base.get().0.clone(),
-            Err(_) => {
-                return Err(wrong_type("policy", "a Policy, or keywords such as attempts=3", base));
-            }
-        },
+        Some(base) => {
+            let expected = "a Policy, or keywords such as attempts=3";
+            base.cast::<Policy>().map_err(|_| wrong_type("policy", expected, base))?.get().0.clone()
+        }
         None => engine::Policy::default(),
     };
-    let Some(keywords) = keywords.filter(|keywords| !keywords.is_empty()) else {
+    if keywords.is_empty() {
         return Ok(base);
-    };
+    }
     let mut settings = base.settings().clone();
     for (key, value) in keywords {
-        set(&mut settings, key.extract()?, &value)?;
+        set(&mut settings, key.extract()?, value)?;
     }
     settings.build().map_err(refusal)
 }
 
-/// [`from_arguments`] for callers that give the same keywords over and over, such as a loop.
+/// [`from_arguments`] for `attempts()`, which is given the same constants on every pass.
 pub fn remembered(
     base: Option<&Bound<'_, PyAny>>,
-    keywords: &Bound<'_, PyDict>,
+    keywords: &[Keyword<'_>],
 ) -> PyResult<engine::Policy> {
-    static CACHED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = keywords.py();
-    let is_constant = |value: Bound<'_, PyAny>| {
+    /// Holding the objects keeps their addresses, by which they are known, from being reused.
+    type Entry = (Vec<(Py<PyAny>, Py<PyAny>)>, engine::Policy);
+    const KEPT: usize = 32;
+    static RECENT: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
+    let recent = || RECENT.lock().unwrap_or_else(PoisonError::into_inner);
+
+    if base.is_some() || keywords.is_empty() {
+        return build(base, keywords);
+    }
+    let is_same = |(known, _): &&Entry| {
+        known.len() == keywords.len()
+            && known.iter().zip(keywords).all(|(known, given)| given.0.is(&known.0) && given.1.is(&known.1))
+    };
+    if let Some((_, policy)) = recent().iter().find(is_same) {
+        return Ok(policy.clone());
+    }
+    let policy = build(None, keywords)?;
+    let is_immutable = |(_, value): &Keyword<'_>| {
         value.is_exact_instance_of::<PyInt>()
             || value.is_exact_instance_of::<PyFloat>()
             || value.is_exact_instance_of::<PyString>()
             || value.is_exact_instance_of::<PyBool>()
     };
-    if base.is_some()
-        || keywords.is_empty()
-        || !keywords.iter().all(|(_, value)| is_constant(value))
-    {
-        return from_arguments(base, Some(keywords));
+    if keywords.iter().all(is_immutable) {
+        let known = keywords.iter().cloned().map(|(key, value)| (key.unbind(), value.unbind()));
+        let mut recent = recent();
+        recent.push_front((known.collect(), policy.clone()));
+        recent.truncate(KEPT);
     }
-    let cached = CACHED.get_or_try_init(py, || {
-        let (size, typed) = (256, true);
-        let cache = py.import("functools")?.call_method1("lru_cache", (size, typed))?;
-        cache.call1((py.get_type::<Policy>(),)).map(Bound::unbind)
-    })?;
-    Ok(cached.bind(py).call((), Some(keywords))?.cast::<Policy>()?.get().0.clone())
+    Ok(policy)
 }
 
 fn set(settings: &mut Settings, key: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -219,7 +219,8 @@ impl Run {
             ..Record::default()
         };
         let redactor = Redactor::new();
-        let url = self.request.as_ref().map(|(url, _)| url.to_str(py)).transpose()?;
+        let url = self.request.as_ref().map(|(url, _)| url.bind(py).to_string());
+        let url = url.as_deref();
         record.filters = url.map(|url| redactor.filters(url)).unwrap_or_default();
         record.endpoint = match (self.retrier.get().given(py, Given::Name), url) {
             (Some(name), _) => name.to_string(),

@@ -1,10 +1,10 @@
 //! A policy with all else that a decorator, a loop or an adapter was given.
 
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use doggedly::shared::Shared;
-use doggedly::{Hedge, Origins, idempotency};
+use doggedly::{Hedge, Origins, clock, idempotency};
 use doggedly_core as engine;
 use doggedly_core::{Tick, Work};
 use pyo3::exceptions::{PyBaseException, PyException, PyTypeError, PyValueError};
@@ -12,9 +12,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
+use crate::blocking::is_coroutine;
 use crate::call::Call;
 use crate::context;
 use crate::interpreter::{Imported, invoke, invoke_with, wrong_type};
+use crate::observation::Text;
 use crate::policy::{self, Policy};
 use crate::run::Run;
 use crate::upstream::{Lead, Upstream};
@@ -50,7 +52,7 @@ impl Retrier {
         keywords: Option<&Bound<'_, PyDict>>,
         for_function: bool,
     ) -> PyResult<Self> {
-        let (mut options, mut upstream, mut settings) = ([const { None }; GIVEN.len()], None, None);
+        let (mut options, mut upstream, mut settings) = ([const { None }; GIVEN.len()], None, Vec::new());
         for (key, value) in keywords.into_iter().flatten() {
             let word: &str = key.extract()?;
             let place = GIVEN.iter().position(|given| *given == word);
@@ -67,18 +69,13 @@ impl Retrier {
                     upstream = Some(given.clone().unbind());
                 }
                 (_, Some(place)) => options[place] = Some(checked(word, value)?.unbind()),
-                _ => settings.get_or_insert_with(|| PyDict::new(key.py())).set_item(&key, value)?,
+                _ => settings.push((key, value)),
             }
         }
-        let policy = match settings {
-            Some(settings) => policy::remembered(policy, &settings)?,
-            None => policy::from_arguments(policy, None)?,
-        };
-        Python::attach(|py| Self::assemble(py, policy, upstream, options))
+        Self::assemble(policy::remembered(policy, &settings)?, upstream, options)
     }
 
     fn assemble(
-        py: Python<'_>,
         policy: engine::Policy,
         upstream: Option<Py<Upstream>>,
         options: [Option<Py<PyAny>>; GIVEN.len()],
@@ -90,7 +87,7 @@ impl Retrier {
                     "hedge: it does work twice, which idempotent=False forbids",
                 ));
             }
-            Some(hedge) => Some(Box::new(policy::parsed("hedge", hedge.bind(py), str::parse)?)),
+            Some(hedge) => Some(Box::new(Python::attach(|py| policy::parsed("hedge", hedge.bind(py), str::parse))?)),
         };
         Ok(Self {
             policy,
@@ -155,6 +152,14 @@ impl Retrier {
         let upstream = this.get().upstream.as_ref().map(|given| given.get().guards().clone());
         Run::new(this, upstream, None)
     }
+
+    /// Starts a plain call whose first try was made without asking.
+    fn start_late(this: &Bound<'_, Self>, started: Tick) -> PyResult<Run> {
+        let mut run = Self::start_run(this)?;
+        run.engine.begin(|| started);
+        run.started = started;
+        Ok(run)
+    }
 }
 
 #[pymethods]
@@ -179,11 +184,12 @@ impl Retrier {
         let mut options = self.options.each_ref().map(|value| Some(value.as_ref()?.clone_ref(py)));
         options[Given::Name as usize].get_or_insert(name.into_any().unbind());
         let upstream = self.upstream.as_ref().map(|upstream| upstream.clone_ref(py));
-        Self::assemble(py, self.policy.clone(), upstream, options)
+        Self::assemble(self.policy.clone(), upstream, options)
     }
 
     /// Whether a first try that returns needs nothing of the engine.
     #[getter]
+    #[inline]
     fn is_plain(&self, py: Python<'_>) -> bool {
         self.upstream.is_none() && !self.has_time_limit() && self.given(py, Given::Until).is_none()
     }
@@ -206,30 +212,15 @@ impl Retrier {
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static DRIVE_FROM: Imported = Imported::new("doggedly._waiting", "drive_from");
         let py = this.py();
-        let mut run = Self::start_run(this)?;
-        while run.wait(py)? {
-            match invoke(function, args, Some(kwargs)) {
-                Ok(first) if is_coroutine(&first)? => {
-                    run.postpone();
-                    return DRIVE_FROM.get(py)?.call1((
-                        Call::from(run),
-                        first,
-                        function,
-                        args,
-                        kwargs,
-                    ));
-                }
-                Ok(result) if run.returned(&result)? => return Ok(result),
-                Ok(_) => {}
-                Err(error) if error.is_instance_of::<PyException>(py) => {
-                    run.failed(error.into_value(py).bind(py))?;
-                }
-                Err(interruption) => return Err(interruption),
-            }
+        if !this.get().is_plain(py) {
+            return Self::start_run(this)?.make_tries(function, args, kwargs, None);
         }
-        run.outcome(py)
+        let started = Instant::now();
+        match invoke(function, args, Some(kwargs)) {
+            Ok(result) if !is_coroutine(&result)? => Ok(result),
+            first => Self::start_late(this, clock::tick(started))?.make_tries(function, args, kwargs, Some(first)),
+        }
     }
 
     /// Starts the call of a coroutine function.
@@ -243,25 +234,25 @@ impl Retrier {
         started: u64,
         error: &Bound<'_, PyBaseException>,
     ) -> PyResult<Call> {
-        let mut run = Self::start_run(this)?;
-        run.step(this.py())?;
-        run.started = Tick(started);
+        let mut run = Self::start_late(this, Tick(started))?;
         run.failed(error)?;
         Ok(run.into())
     }
 
     /// Starts the call of an HTTP request, under its origin's guards unless an upstream was given.
-    #[pyo3(signature = (method, url, headers, /))]
+    /// `host` tells origins apart, and may be the whole URL; `url` is read only for a record.
+    #[pyo3(signature = (method, url, host, headers, /))]
     fn request(
         this: &Bound<'_, Self>,
         method: &str,
-        url: Bound<'_, PyString>,
+        url: Py<PyAny>,
+        host: Bound<'_, PyAny>,
         headers: &Bound<'_, PyAny>,
     ) -> PyResult<Call> {
         let retrier = this.get();
         let upstream = match &retrier.upstream {
             Some(given) => given.get().guards().clone(),
-            None => retrier.origins.get_or_init(Box::default).get(&origin(url.to_str()?)),
+            None => retrier.origins.get_or_init(Box::default).get(&origin(Text(host).as_ref())),
         };
         let (mut work, mut new_key) = (Work::request(method), None);
         if let Some(header) = retrier.policy.idempotency_header() {
@@ -269,7 +260,7 @@ impl Retrier {
             new_key = work.wants_key(&retrier.policy).map(|_| idempotency::fresh_key());
             work.keyed |= new_key.is_some();
         }
-        let run = Run::new(this, Some(upstream), Some((url.unbind(), work)))?;
+        let run = Run::new(this, Some(upstream), Some((url, work)))?;
         Ok(Call::from(run).with_new_key(new_key))
     }
 
@@ -332,14 +323,6 @@ fn checked<'py>(option: &str, value: Bound<'py, PyAny>) -> PyResult<Bound<'py, P
         }
         _ => Ok(value),
     }
-}
-
-/// Whether a plain function has returned work that is yet to be done, as a lambda or another
-/// decorator around a coroutine function does. A future is work under way, and is just a result.
-#[inline]
-fn is_coroutine(result: &Bound<'_, PyAny>) -> PyResult<bool> {
-    static COROUTINE: Imported = Imported::new("types", "CoroutineType");
-    Ok(result.get_type_ptr().cast() == COROUTINE.get(result.py())?.as_ptr())
 }
 
 /// The scheme, host and port of a URL that a client has already normalised.

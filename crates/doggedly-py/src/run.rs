@@ -8,13 +8,12 @@ use doggedly::shared::Turn;
 use doggedly::{Hedge, clock};
 use doggedly_core as engine;
 use doggedly_core::{Failure, Hints, Kind, Next, Reason, Sent, Tick, Work};
-use pyo3::exceptions::{PyBaseException, PyTypeError};
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::context::{self, Entered};
-use crate::interpreter::{Imported, invoke_with, sleep};
+use crate::interpreter::invoke_with;
 use crate::observation::Observation;
 use crate::report::{Ended, Outcome};
 use crate::retrier::{Given, Retrier};
@@ -68,7 +67,7 @@ pub struct Run {
     pub retrier: Py<Retrier>,
     pub engine: engine::Call<Held>,
     /// The URL, and what is sent to it, if this is an adapter's request.
-    pub request: Option<(Py<PyString>, Work)>,
+    pub request: Option<(Py<PyAny>, Work)>,
     pub trouble: Option<Box<Trouble>>,
     /// When the try began, and when it must be cut, on the real clock.
     pub started: Tick,
@@ -85,7 +84,7 @@ impl Run {
     pub fn new(
         retrier: &Bound<'_, Retrier>,
         upstream: Option<engine::Upstream>,
-        request: Option<(Py<PyString>, Work)>,
+        request: Option<(Py<PyAny>, Work)>,
     ) -> PyResult<Self> {
         let mut run = Self {
             retrier: retrier.clone().unbind(),
@@ -222,28 +221,6 @@ impl Run {
         self.engine.deadline().map(|end| (end - self.now()).as_secs_f64().min(LONGEST_SLEEP))
     }
 
-    /// Blocks until a try may leave. False if the call has stopped instead.
-    #[inline]
-    pub fn wait(&mut self, py: Python<'_>) -> PyResult<bool> {
-        static SLOT_SIGNAL: Imported = Imported::new("doggedly._waiting", "slot_signal");
-        loop {
-            match self.step(py)? {
-                Step::Go => return Ok(true),
-                Step::Stop => return Ok(false),
-                Step::Sleep(seconds) => sleep(py, seconds)?,
-                Step::Slot => {
-                    let (wake, block) = SLOT_SIGNAL.get(py)?.call0()?.extract()?;
-                    invoke_with(&block, (true, self.on_slot(wake).unwrap_or(-1.0)))?;
-                }
-                Step::Await(_) => {
-                    return Err(PyTypeError::new_err(
-                        "a hook is async, which only asynchronous work can await",
-                    ));
-                }
-            }
-        }
-    }
-
     /// Lets the next [`step`](Self::step) take up the try that was begun, in another context.
     pub fn postpone(&mut self) {
         self.scope = None;
@@ -290,7 +267,11 @@ impl Run {
             }
         })?;
         let (key, inner) = (seen.key.clone(), seen.gave_up);
+        let is_request = seen.failure.work.is_some();
         let mut failure = seen.into_failure(&retrier.policy, self.started, wanted);
+        if let (true, Some(work)) = (is_request, &mut failure.work) {
+            work.marked = context::marked(py)?;
+        }
         if let (Some(key), Some(work)) = (key, &mut failure.work) {
             // A function that makes a new key for each try has no protection from any of them.
             work.keyed = *self.trouble().key.get_or_insert_with(|| key.clone()) == key;
@@ -322,9 +303,9 @@ impl Run {
         let mut work = failure.work.unwrap_or_default();
         if let Some((_, own)) = self.request {
             work = Work { replayable: own.replayable || failure.sent == Sent::No, ..own };
+            work.marked = context::marked(py)?;
             failure.after_delivery = false;
         }
-        work.marked = context::marked(py)?;
         let real = clock::now();
         let was_cut = self.cut.filter(|cut| *cut - real <= EARLY);
         let now = was_cut.map_or(real, |cut| cut.max(real)) + self.lead;

@@ -46,7 +46,13 @@ impl Run {
             match first.take().unwrap_or_else(|| invoke(function, args, Some(kwargs))) {
                 Ok(work) if is_coroutine(&work)? => {
                     self.postpone();
-                    return DRIVE_FROM.get(py)?.call1((Call::from(self), work, function, args, kwargs));
+                    return DRIVE_FROM.get(py)?.call1((
+                        Call::from(self),
+                        work,
+                        function,
+                        args,
+                        kwargs,
+                    ));
                 }
                 Ok(result) if self.returned(&result)? => return Ok(result),
                 Ok(_) => {}

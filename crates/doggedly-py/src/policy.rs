@@ -126,7 +126,10 @@ pub fn remembered(
     }
     let is_same = |(known, _): &&Entry| {
         known.len() == keywords.len()
-            && known.iter().zip(keywords).all(|(known, given)| given.0.is(&known.0) && given.1.is(&known.1))
+            && known
+                .iter()
+                .zip(keywords)
+                .all(|(known, given)| given.0.is(&known.0) && given.1.is(&known.1))
     };
     if let Some((_, policy)) = recent().iter().find(is_same) {
         return Ok(policy.clone());

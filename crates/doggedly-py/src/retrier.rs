@@ -52,7 +52,8 @@ impl Retrier {
         keywords: Option<&Bound<'_, PyDict>>,
         for_function: bool,
     ) -> PyResult<Self> {
-        let (mut options, mut upstream, mut settings) = ([const { None }; GIVEN.len()], None, Vec::new());
+        let (mut options, mut upstream, mut settings) =
+            ([const { None }; GIVEN.len()], None, Vec::new());
         for (key, value) in keywords.into_iter().flatten() {
             let word: &str = key.extract()?;
             let place = GIVEN.iter().position(|given| *given == word);
@@ -87,7 +88,9 @@ impl Retrier {
                     "hedge: it does work twice, which idempotent=False forbids",
                 ));
             }
-            Some(hedge) => Some(Box::new(Python::attach(|py| policy::parsed("hedge", hedge.bind(py), str::parse))?)),
+            Some(hedge) => Some(Box::new(Python::attach(|py| {
+                policy::parsed("hedge", hedge.bind(py), str::parse)
+            })?)),
         };
         Ok(Self {
             policy,
@@ -219,7 +222,12 @@ impl Retrier {
         let started = Instant::now();
         match invoke(function, args, Some(kwargs)) {
             Ok(result) if !is_coroutine(&result)? => Ok(result),
-            first => Self::start_late(this, clock::tick(started))?.make_tries(function, args, kwargs, Some(first)),
+            first => Self::start_late(this, clock::tick(started))?.make_tries(
+                function,
+                args,
+                kwargs,
+                Some(first),
+            ),
         }
     }
 

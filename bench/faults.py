@@ -14,7 +14,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Run:
     """What the server saw of one client."""
 
     jobs: int
+    ideal: float
     seconds: float
     status: int
     stats: dict[str, Any]
@@ -58,7 +59,8 @@ class Scenario:
     # Seconds that a client who knew everything would need.
     ideal: float
     targets: list[Target] = field(default_factory=list)
-    # Every other job goes to a second host that is "dead" or "stalled".
+    # Every other job goes to a second host that is "dead" or "stalled". The ideal is then
+    # measured: the time of the healthy half alone.
     neighbour: str | None = None
 
 
@@ -102,7 +104,7 @@ def beside(neighbour: str) -> Scenario:
     ideal = unhindered(2000, 0.1)
     target = (
         "the healthy half done within 1.25x its time alone",
-        lambda run: run.done == 2000 and run.stats["seconds"] <= 1.25 * ideal,
+        lambda run: run.done == 2000 and run.seconds <= 1.25 * run.ideal,
     )
     return Scenario(f"{neighbour}-host", 2000, {"latency": 0.1}, ideal, [target], neighbour)
 
@@ -238,7 +240,13 @@ def play(scenario: Scenario, client: Callable[[list[str], Path, float], int]) ->
         start = time.perf_counter()
         status = client(urls, home, patience)
         elapsed, stats = time.perf_counter() - start, server.ask("stats")
-        run = Run(scenario.jobs, stats["seconds"] if scenario.neighbour else elapsed, status, stats)
+        run = Run(
+            scenario.jobs,
+            scenario.ideal,
+            stats["seconds"] if scenario.neighbour else elapsed,
+            status,
+            stats,
+        )
         if "token" in scenario.config and client is ours:
             server.ask("config", {"token": TOKEN})
             assert (ours(urls, home, patience), server.ask("stats")["ok"]) == (0, scenario.jobs)
@@ -262,6 +270,8 @@ def main() -> None:
         layout.format("scenario", "client", "done", "seconds", "x ideal", "requests", "wasted", "")
     )
     for scenario in chosen:
+        if scenario.neighbour:
+            scenario.ideal = play(replace(scenario, neighbour=None), ours).stats["seconds"]
         for name, client in clients.items():
             run = play(scenario, client)
             notes = ["stopped unfinished"] if run.status < 0 and run.done < run.jobs else []
@@ -273,7 +283,7 @@ def main() -> None:
             figures = (
                 f"{run.done / run.jobs:.1%}",
                 f"{run.seconds:.1f}",
-                f"{run.seconds / scenario.ideal:.2f}",
+                f"{run.seconds / scenario.ideal:.2f}" if run.done > run.jobs / 2 else "-",
                 run.requests,
                 f"{run.waste:.1%}",
             )

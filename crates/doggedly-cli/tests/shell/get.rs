@@ -217,6 +217,15 @@ fn a_restart_from_zero_is_counted() {
 }
 
 #[test]
+fn first_pieces_from_ever_new_paths_are_not_collected_for_ever() {
+    let case = Case::new((0..100).map(|n| Reply::redirect(302, format!("/mirror/{n}"))));
+    let piece = rest(OLD, "\"1\"", 0).body("01").header("content-range", "bytes 0-1/10");
+    case.server.handle(move |_| Some(piece.clone()));
+    case.get("--attempts 2").ends(1, "does not fit");
+    assert_eq!(case.server.stats().requests, 8);
+}
+
+#[test]
 fn a_killed_run_resumes_and_a_second_one_at_once_is_refused() {
     let case = Case::new([whole(OLD, "\"1\"").stall_after(4), rest(OLD, "\"1\"", 4)]);
     case.folder.write("file", "good");

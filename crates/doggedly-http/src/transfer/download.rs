@@ -129,7 +129,7 @@ impl Download {
                     (Some(bytes.end), length.or(from.length))
                 }
                 None if bytes.start == 0
-                    && (length == Some(bytes.end) || Version::of(response.headers()).is_some()) =>
+                    && (length == Some(bytes.end) || self.can_build_on(&response)) =>
                 {
                     self.start(link, &response, served_by, length)?;
                     (Some(bytes.end), length)
@@ -160,6 +160,12 @@ impl Download {
             && from.length.zip(length).is_none_or(|(old, new)| old == new)
             && bytes.start <= written
             && (bytes.end > written || Some(bytes.end) == length)
+    }
+
+    /// Whether a first piece, sent unasked, is of use. Not as a restart: those could follow one
+    /// another within a try, where nothing counts them.
+    fn can_build_on(&self, response: &Response) -> bool {
+        self.partial.written() == 0 && Version::of(response.headers()).is_some()
     }
 
     /// Starts from zero with this answer, and gives the file's length if it is known.

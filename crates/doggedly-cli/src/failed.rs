@@ -91,6 +91,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     Ok(exit::DONE)
 }
 
+/// Writes a job's line of `failed list`.
+pub fn write_line(job: &FailedJob, out: &mut impl Write) -> io::Result<()> {
+    Entry::of(job, false).write_line(out)
+}
+
 /// A failed job as it is shown.
 #[derive(Serialize)]
 struct Entry<'a> {

@@ -3,8 +3,8 @@
 use std::io::{self, BufWriter, Write};
 
 use doggedly_core::Redactor;
-use doggedly_http::batch::{LoadError, load};
-use doggedly_http::input::{Identity, Plan, Reader, Request};
+use doggedly_http::batch::{Input, LoadError, load};
+use doggedly_http::input::{Identity, Plan, Request};
 use doggedly_queue::{Batch, Location};
 use serde_json::{Map, Value, json};
 
@@ -13,7 +13,7 @@ use crate::common::{quiet_if_closed, words};
 
 /// Checks the whole input, and prints its first `limit` requests as JSON Lines.
 pub fn run(
-    reader: Reader,
+    input: Input,
     plan: &Plan,
     redactor: &Redactor,
     limit: Option<u64>,
@@ -22,7 +22,7 @@ pub fn run(
     let mut left = limit.unwrap_or(u64::MAX);
     // Only a store finds an id that is used twice without holding them all in memory.
     let batch = Batch::open(&Location::Temporary, "dry-run")?;
-    let loaded = load(&batch, reader, plan, false, |line, identity, request| {
+    let loaded = load(&batch, input, plan, false, |line, identity, request| {
         if left == 0 {
             return Ok(());
         }

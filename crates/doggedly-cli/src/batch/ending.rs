@@ -1,12 +1,13 @@
 //! How a run ended: its summary, its closing words and its exit status.
 
 use std::fmt::Write;
+use std::io::{self, BufWriter};
 use std::time::Duration;
 
 use doggedly_http::batch::Sender;
 use doggedly_http::proxy::{Pool, PoolSummary};
 use doggedly_queue::scheduler::Halt;
-use doggedly_queue::{Batch, Counts, Report, StoreError};
+use doggedly_queue::{Batch, Counts, Filter, Location, Report, StoreError};
 use indicatif::HumanCount;
 use serde::Serialize;
 
@@ -63,7 +64,7 @@ impl Ending {
     /// Ends a run whose jobs could not even be stored.
     pub fn unbegun(error: &StoreError, args: &Args) -> u8 {
         let halts = [Halted::storage(&error.to_string())];
-        say(&format!("{}\n  Nothing was sent.", halts[0].message));
+        say(&format!("{}\n  nothing was sent", halts[0].message));
         args.halts.summary.deliver(&Summary::new(&Counts::default(), &halts, Duration::ZERO), true);
         exit::HALTED
     }
@@ -112,6 +113,13 @@ impl Ending {
             None if counts.failed > 0 => exit::FAILED,
             None => exit::DONE,
         };
+        if counts.failed > 0 && places.state == Location::Temporary {
+            // The failure queue is about to go with the state.
+            say("these jobs failed:");
+            let mut stderr = BufWriter::new(io::stderr().lock());
+            let _ = batch
+                .failures(&Filter::default(), |job| crate::failed::write_line(&job, &mut stderr));
+        }
         for halt in halts.iter().take(HALTS_SHOWN) {
             say(&halt.message);
         }

@@ -74,9 +74,7 @@ impl Halted {
             cause: "write_failed",
             kind: None,
             status: None,
-            message: format!(
-                "halted: {error}\n  Free some space, or mend whatever else refused the write."
-            ),
+            message: format!("halted, as a write failed: {error}"),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use doggedly_http::batch::{self, LoadError, ResultsError, SaveDir};
-use doggedly_http::input::{Plan, Reader};
+use doggedly_http::batch::{self, Input, LoadError, ResultsError, SaveDir};
+use doggedly_http::input::Plan;
 use doggedly_queue::{Batch, Location, StoreError};
 
 use super::places::{Places, Results};
@@ -26,7 +26,7 @@ impl<E: Into<LoadError>> From<E> for Unloaded {
 }
 
 pub fn load(
-    reader: Reader,
+    input: Input,
     plan: &Plan,
     places: &Places,
     save: Option<&SaveDir>,
@@ -42,7 +42,7 @@ pub fn load(
         _ => Unloaded::Refused(error.into()),
     })?;
     let new = batch.meta()?.is_none();
-    let filled = fill(&batch, reader, plan, places, save, fresh, new);
+    let filled = fill(&batch, input, plan, places, save, fresh, new);
     if let (Err(_), Some(path), true) = (&filled, created, new) {
         for suffix in ["", "-wal", "-shm"] {
             let mut name = path.clone().into_os_string();
@@ -56,7 +56,7 @@ pub fn load(
 
 fn fill(
     batch: &Batch,
-    reader: Reader,
+    input: Input,
     plan: &Plan,
     places: &Places,
     save: Option<&SaveDir>,
@@ -68,7 +68,7 @@ fn fill(
     }
     let guard =
         save.filter(|_| new && !fresh).map(SaveDir::guard).transpose().map_err(StoreError::from)?;
-    let loaded = batch::load(batch, reader, plan, fresh, |_, identity, _| {
+    let loaded = batch::load(batch, input, plan, fresh, |_, identity, _| {
         guard.as_ref().map_or(Ok(()), |guard| guard(&identity.id))
     })?;
     if loaded.removed > 0 {
@@ -76,6 +76,15 @@ fn fill(
         say(&format!(
             "the input no longer has {removed} of the last run; results are kept, and the rest will not be sent"
         ));
+    }
+    if let Some(save) = save.filter(|_| !new && !fresh) {
+        let (done, files) = (batch.counts()?.done, save.files().map_err(StoreError::from)?);
+        if files < done {
+            let (files, done) = (words::count(files, "file"), words::count(done, "done job"));
+            say(&format!(
+                "the --save directory holds only {files} for {done}; add --fresh to fetch everything again"
+            ));
+        }
     }
     Ok(())
 }

@@ -9,17 +9,17 @@ mod output;
 mod places;
 mod watch;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::num::NonZeroU32;
 use std::time::Instant;
 
 use anyhow::{anyhow, bail};
 use doggedly_core::{Policy, Redactor};
-use doggedly_http::batch::{self, LoadError, SaveDir, Sender, SenderSettings};
+use doggedly_http::batch::{self, Input, LoadError, SaveDir, Sender, SenderSettings};
 use doggedly_http::client::{ClientOptions, Variables};
-use doggedly_http::input::{Plan, Reader};
+use doggedly_http::input::{InputError, Plan, Reader};
 use doggedly_queue::scheduler::{Limits, Trouble};
-use doggedly_queue::{Control, Location, Options, StoreError};
+use doggedly_queue::{Control, Options, StoreError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use self::args::Args;
@@ -47,11 +47,10 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     };
     let places = Places::of(&args)?;
     let explain = |error| explain(error, &args, &redactor);
-    let input = places::open_input(&args.input)?;
-    let reader = Reader::new(input, &args.input, args.requests.encoding, &plan)
+    let input = begin_reading(&args, &places, &plan, places::open_input(&args.input)?)
         .map_err(|error| explain(error.into()))?;
     if args.dry_run {
-        dry_run::run(reader, &plan, &redactor, args.limit).map_err(explain)?;
+        dry_run::run(input, &plan, &redactor, args.limit).map_err(explain)?;
         return Ok(exit::DONE);
     }
 
@@ -59,12 +58,18 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     common::survive_file_size_limit()?;
     args.halts.summary.check()?;
     let log = args.halts.log.open()?;
-    let state_file =
-        if let Location::File(path) = &places.state { Some(path.as_path()) } else { None };
-    let open_pool = |path| crate::proxies::open_pool(path, &client, state_file, log.clone());
+
+    let open_pool = |path| {
+        crate::proxies::open_pool(
+            path,
+            &client,
+            places.state_file().map(|path| &**path),
+            log.clone(),
+        )
+    };
     let pool = args.requests.proxies.as_deref().map(open_pool).transpose()?;
     let save = args.answers.save.as_deref().map(SaveDir::create).transpose()?;
-    let batch = match loading::load(reader, &plan, &places, save.as_ref(), args.fresh) {
+    let batch = match loading::load(input, &plan, &places, save.as_ref(), args.fresh) {
         Ok(batch) => batch,
         Err(Unloaded::Refused(error)) => return Err(explain(error)),
         Err(Unloaded::Occupied(error)) => return Err(error.into()),
@@ -90,21 +95,14 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     match output.begin(&batch, args.fresh) {
         Ok(sink) => {
             let options = Options { sink, ..options(&args, &policy) };
+            // A bar would be torn by results on the same terminal.
+            let quiet = args.quiet
+                || (matches!(places.results, Results::Stdout) && io::stdout().is_terminal());
             let runtime = common::runtime()?;
             runtime.block_on(async {
                 let signals = Signals::listen()?;
                 let work = batch.work(&sender, options, &control);
-                let on_terminal =
-                    matches!(places.results, Results::Stdout) && io::stdout().is_terminal();
-                watch::watch(
-                    work,
-                    &control,
-                    signals,
-                    log.as_ref(),
-                    args.quiet || on_terminal,
-                    &mut ending,
-                )
-                .await;
+                watch::watch(work, &control, signals, log.as_ref(), quiet, &mut ending).await;
                 anyhow::Ok(())
             })?;
             // A name lookup that is stuck must not hold up the exit.
@@ -115,6 +113,19 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     }
     ending.note(log.map_or(Ok(()), |log| log.flush()));
     Ok(ending.conclude(&batch, &sender, &args, &places, started.elapsed()))
+}
+
+fn begin_reading(
+    args: &Args,
+    places: &Places,
+    plan: &Plan,
+    source: Box<dyn Read>,
+) -> Result<Input<'static>, InputError> {
+    let encoding = args.requests.encoding;
+    // Workers on a shared state must agree on jobs, not on bytes.
+    let digested = places::is_named_file(&args.input) && places.state_file().is_some();
+    let digest = digested.then(|| batch::digest(&args.input, encoding, plan)).transpose()?;
+    Ok(Input { reader: Reader::new(source, &args.input, encoding, plan)?, digest })
 }
 
 fn options(args: &Args, policy: &Policy) -> Options {

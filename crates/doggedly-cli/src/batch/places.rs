@@ -30,7 +30,7 @@ pub struct Places {
 
 impl Places {
     pub fn of(args: &Args) -> anyhow::Result<Self> {
-        let named_input = &args.input != "-" && !is_stream(&args.input);
+        let named_input = is_named_file(&args.input);
         let results = match &args.output {
             Some(path) if path == "-" || path == "/dev/stdout" => Results::Stdout,
             Some(path) if path.is_dir() => {
@@ -57,6 +57,10 @@ impl Places {
         Ok(places)
     }
 
+    pub fn state_file(&self) -> Option<&PathBuf> {
+        if let Location::File(path) = &self.state { Some(path) } else { None }
+    }
+
     /// One file in two roles would be overwritten by one of them.
     fn refuse_overlap(&self, args: &Args) -> anyhow::Result<()> {
         let roles = [
@@ -65,13 +69,13 @@ impl Places {
                 "the results",
                 if let Results::File(path) = &self.results { Some(path) } else { None },
             ),
-            ("the state", if let Location::File(path) = &self.state { Some(path) } else { None }),
+            ("the state", self.state_file()),
             ("--proxies", args.requests.proxies.as_ref()),
             ("--log", args.halts.log.log.as_ref()),
             ("--summary", args.halts.summary.summary.as_ref()),
         ];
         let files = roles.into_iter().filter_map(|(role, path)| Some((role, path?)));
-        let files: Vec<_> = files.filter(|(_, path)| *path != "-" && !is_stream(path)).collect();
+        let files: Vec<_> = files.filter(|(_, path)| is_named_file(path)).collect();
         for (index, (role, path)) in files.iter().enumerate() {
             if let Some((earlier, _)) =
                 files[..index].iter().find(|(_, other)| same_file(path, other))
@@ -116,8 +120,13 @@ pub fn open_input(input: &Path) -> anyhow::Result<Box<dyn Read>> {
     Ok(Box::new(File::open(input).with_context(|| format!("cannot read {}", input.display()))?))
 }
 
+pub fn is_named_file(path: &Path) -> bool {
+    path != "-" && !is_stream(path)
+}
+
 fn is_stream(path: &Path) -> bool {
-    let descriptor = path.starts_with("/dev/fd") || path == "/dev/stdin" || path == "/dev/stderr";
+    let descriptor = path.starts_with("/dev/fd")
+        || ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().any(|name| path == *name);
     descriptor || fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
 

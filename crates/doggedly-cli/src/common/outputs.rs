@@ -13,7 +13,7 @@ use super::progress::say;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct LogArgs {
-    /// Add one JSON line per try to this file, for `doggedly report`
+    /// Add one JSON line per try to this file, for `doggedly report`; - for stdout
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
 }
@@ -21,7 +21,11 @@ pub struct LogArgs {
 impl LogArgs {
     /// The log, if one was asked for.
     pub fn open(&self) -> io::Result<Option<Log>> {
-        self.log.as_deref().map(Log::open).transpose()
+        let path = self
+            .log
+            .as_deref()
+            .map(|path| if path == "-" { Path::new("/dev/stdout") } else { path });
+        path.map(Log::open).transpose()
     }
 }
 

@@ -114,6 +114,8 @@ fn another_batch_does_not_overwrite_saved_files_unasked() {
     workspace.batch("in.jsonl --save out -o other.jsonl").exits(2).says("--fresh");
     assert_eq!(server.stats().requests, 1);
     workspace.batch("in.jsonl --save out -o other.jsonl --fresh").exits(0);
+    workspace.script("rm -r out").exits(0);
+    workspace.batch("in.jsonl --save out").exits(0).says("only 0 files for 1 done job");
 }
 
 #[test]
@@ -126,6 +128,13 @@ fn a_pipe_streams_results_and_keeps_nothing() {
     );
     assert_each_once(&json_lines(&workspace.run("batch in.txt -o -").exits(0).stdout), 30);
     assert_eq!(workspace.files("."), ["in.txt"]);
+}
+
+#[test]
+fn a_stream_without_a_state_names_its_failed_jobs() {
+    let server = Server::start();
+    let gone = server.script("/gone", [404]);
+    Workspace::with_urls([gone.clone()]).batch("in.txt -o -").exits(1).says(&gone).says("--state");
 }
 
 #[test]

@@ -167,21 +167,28 @@ fn a_signal_ends_a_long_wait_and_the_next_run_still_honours_it() {
 
 #[test]
 fn a_full_disk_stops_the_sending_and_loses_nothing() {
-    // The limit is in blocks of 512 bytes or more, and strikes at a different write each time.
-    for (blocks, flags) in [(1, ""), (600, ""), (1500, "-X POST"), (2, "--save out")] {
+    // The limit is in blocks of 512 or 1,024 bytes. It strikes the new state, a commit, or a saved body.
+    for (blocks, body_bytes, flags) in
+        [(1, 10, ""), (600, 8000, ""), (600, 8000, "-X POST"), (600, 700_000, "--save out")]
+    {
         let server =
-            Server::with(Config { reply: Reply::ok("x".repeat(8000)), ..Config::default() });
-        let workspace = Workspace::with_jobs(&server, 1000);
+            Server::with(Config { reply: Reply::ok("x".repeat(body_bytes)), ..Config::default() });
+        let workspace = Workspace::with_jobs(&server, 150);
         let command = format!("batch in.txt -c 4 {flags}");
-        workspace.script(&format!("ulimit -f {blocks}; exec doggedly {command}")).exits(3);
-        assert!(server.stats().requests < 500, "{blocks}: {} requests", server.stats().requests);
+        workspace
+            .script(&format!("ulimit -f {blocks}; exec doggedly {command}"))
+            .exits(3)
+            .says("a write failed");
+        let sent = server.stats().requests;
+        assert!(sent < 100 && (sent > 0 || blocks == 1), "{flags}: {sent} requests");
+        server.configure(Config::default());
         workspace.run(&command);
         let failures = workspace.failures();
-        workspace.assert_results_once(1000 - failures.len());
+        workspace.assert_results_once(150 - failures.len());
         if flags == "-X POST" {
-            assert!(server.stats().requests <= 1000 && failures.len() <= 8, "{failures:?}");
+            assert!(server.stats().requests <= 150 && failures.len() <= 8, "{failures:?}");
         } else {
-            assert!(server.stats().requests <= 1008 && failures.is_empty(), "{failures:?}");
+            assert!(server.stats().requests <= 158 && failures.is_empty(), "{failures:?}");
         }
     }
 }

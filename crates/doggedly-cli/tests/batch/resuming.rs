@@ -46,6 +46,35 @@ fn a_variable_may_change_but_a_template_or_a_known_id_may_not() {
 }
 
 #[test]
+fn rows_that_differ_only_in_a_header_are_not_mistaken_for_each_other() {
+    let (server, workspace) = (Server::start(), Workspace::new());
+    let command = format!("in.csv --url {} -H 'X-User: {{user}}'", server.url("/me"));
+    workspace.write("in.csv", "user\nann\nbob\n");
+    workspace.batch(&command).exits(0);
+    workspace.write("in.csv", "user\ncat\nann\nbob\n");
+    workspace.batch(&command).exits(2).says("line 3");
+    workspace.write("in.csv", "user\nann\nbob\ncat\n");
+    workspace.batch(&command).exits(0);
+    let mut users: Vec<_> =
+        server.log().iter().map(|seen| seen.headers["x-user"].clone()).collect();
+    users.sort();
+    assert_eq!(users, ["ann", "bob", "cat"]);
+}
+
+#[test]
+fn an_input_that_goes_back_to_an_earlier_version_is_read_again() {
+    let server = Server::start();
+    let (first, second) = ([server.url("/a"), server.url("/b")], [server.url("/c")]);
+    let workspace = Workspace::with_urls(first.clone());
+    workspace.batch("in.txt --limit 1").exits(0);
+    workspace.write_lines("in.txt", second);
+    workspace.batch("in.txt").exits(0);
+    workspace.write_lines("in.txt", first);
+    workspace.batch("in.txt").exits(0);
+    workspace.assert_results_once(3);
+}
+
+#[test]
 fn a_cut_or_deleted_results_file_is_completed_without_a_request() {
     let server = Server::start();
     let workspace = Workspace::with_jobs(&server, 50);

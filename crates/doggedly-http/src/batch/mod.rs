@@ -18,7 +18,7 @@ mod step;
 
 pub use exchange::connect_timeout;
 pub use expect::Expect;
-pub use load::{LoadError, load};
+pub use load::{Input, LoadError, digest, load};
 pub use results_file::{
     Repair, ResultsError, ResultsFile, check_results_file, replace_results_file,
 };

@@ -11,7 +11,7 @@ use super::step::Steps;
 use crate::proxy::{Lease, Need, NoExit, Pool};
 
 pub(super) enum Route {
-    Direct(Clients),
+    Direct(Box<Clients>),
     Proxied(Proxied),
 }
 

@@ -41,6 +41,11 @@ impl SaveDir {
         Ok(Self { path: path.to_owned() })
     }
 
+    /// How many files the directory holds.
+    pub fn files(&self) -> io::Result<u64> {
+        Ok(fs::read_dir(&self.path)?.count() as u64)
+    }
+
     /// A check that refuses an id whose file is in the directory now.
     pub fn guard(&self) -> io::Result<impl Fn(&str) -> io::Result<()>> {
         let mut taken = HashSet::new();

@@ -1,6 +1,6 @@
 //! The client for requests that need no proxy: hyper's own, which reqwest is built on.
 //!
-//! reqwest's layers for redirects and retries cost a third of a request's time even when they
+//! reqwest's layers for redirects and retries cost a quarter of a request's time even when they
 //! are switched off, and in a batch that time is the limit.
 
 use std::error::Error;
@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Failure, Kind, Sent};
-use http::header::{ACCEPT, USER_AGENT};
+use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::uri::Scheme;
 use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
@@ -64,6 +65,12 @@ impl DirectClient {
         &self,
         mut request: Request<Full<Bytes>>,
     ) -> impl Future<Output = Result<Answer, AnyError>> {
+        // hyper would format this anew for each request. Over TLS it must, as HTTP/2 has no such header.
+        let host =
+            request.uri().authority().filter(|_| request.uri().scheme() == Some(&Scheme::HTTP));
+        if let Some(host) = host.and_then(|host| HeaderValue::from_str(host.as_str()).ok()) {
+            request.headers_mut().entry(HOST).or_insert(host);
+        }
         let headers = request.headers_mut();
         headers.entry(USER_AGENT).or_insert(const { HeaderValue::from_static(AGENT) });
         headers.entry(ACCEPT).or_insert(const { HeaderValue::from_static("*/*") });

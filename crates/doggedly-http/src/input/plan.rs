@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::request::parse_method;
 use super::row::{Cell, Members, Source, same_name};
@@ -102,7 +102,7 @@ impl Plan {
     }
 
     /// The columns that the flags name.
-    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn columns(&self) -> impl Iterator<Item = &str> {
         let body = self.body.iter().map(|body| &body.template);
         let headers = self.row_headers.iter().map(|(_, template)| template);
         let templates = self.url.iter().chain(body).chain(headers);
@@ -196,7 +196,16 @@ impl Plan {
             _ => request.body.as_deref().unwrap_or_default().into(),
         };
         let identity = request.identify(id.map(Cell::text).transpose()?, &written_body)?;
-        Ok((request, identity))
+        Ok((request, Identity { own_headers: self.own_headers(row)?, ..identity }))
+    }
+
+    fn own_headers(&self, row: &Row) -> Result<Option<u64>, Invalid> {
+        let columns = self.row_headers.iter().flat_map(|(_, template)| template.columns());
+        let mut cells =
+            columns.map(|column| row.get(column)).chain(self.field(row, "headers").transpose());
+        cells.try_fold(None, |digest, cell| {
+            Ok(Some(xxh3_64_with_seed(cell?.text()?.as_bytes(), digest.unwrap_or(0))))
+        })
     }
 
     /// The flags' headers, then the row's own in place of any with the same name.

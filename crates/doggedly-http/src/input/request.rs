@@ -37,6 +37,8 @@ pub struct Identity<'a> {
     pub derived: bool,
     /// Changes with the method, the URL or the body.
     pub fingerprint: u64,
+    /// Changes with what the row puts into headers, if it puts anything there.
+    pub own_headers: Option<u64>,
 }
 
 impl Request {
@@ -91,6 +93,7 @@ impl Request {
             derived: given.is_none(),
             id: given.unwrap_or_else(|| hex::encode(((digest >> 64) as u64).to_be_bytes()).into()),
             fingerprint: digest as u64,
+            own_headers: None,
         })
     }
 }

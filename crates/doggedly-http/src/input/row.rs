@@ -140,7 +140,7 @@ pub(super) fn same_name(left: &str, right: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
     }
-    letters(left).eq(letters(right))
+    left == right || letters(left).eq(letters(right))
 }
 
 /// Which of `names` is `column`: the one spelled exactly so, or else the one like it.

@@ -1,0 +1,77 @@
+//! From a good answer to its job's result.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use doggedly_queue::Attempt;
+use http::header::CONTENT_TYPE;
+use hyper::body::Body;
+
+use super::{DEFAULT_MAX_BODY, Sender, SenderSettings};
+use crate::batch::exchange::Patience;
+use crate::batch::expect;
+use crate::batch::record::{self, Note};
+use crate::batch::result::{self, Content, Facts};
+use crate::batch::setback::Setback;
+use crate::batch::step::Step;
+use crate::client::direct::Answer;
+
+/// The most memory that a body is given on its server's word.
+const RESERVED_BYTES: u64 = 4 << 20;
+
+impl Sender<'_> {
+    /// Reads a good answer's body, checks it and makes the job's line.
+    pub(super) async fn result(
+        &self,
+        attempt: &Attempt,
+        step: &Step<'_>,
+        patience: Patience,
+        response: &mut Answer,
+        note: &mut Note,
+    ) -> Result<Bytes, Setback> {
+        let SenderSettings { plan, redactor, expect, save, max_body, .. } = &self.settings;
+        let id = attempt.job.id();
+        let mut file = save
+            .as_ref()
+            .map(|directory| directory.begin(id))
+            .transpose()
+            .map_err(Setback::Disk)?;
+        let in_memory = file.is_none() || !expect.is_empty();
+        let limit = max_body.unwrap_or(if in_memory { DEFAULT_MAX_BODY } else { u64::MAX });
+        let announced =
+            if in_memory { response.size_hint().lower().min(limit).min(RESERVED_BYTES) } else { 0 };
+        let mut body = Vec::with_capacity(announced as usize);
+        let keep = |piece: Bytes| {
+            if in_memory {
+                body.extend_from_slice(&piece);
+            }
+            file.as_mut().map_or(Ok(()), |file| file.write(&piece))
+        };
+        patience.receive(response, limit, keep).await?;
+        let content_type = response.headers().get(CONTENT_TYPE);
+        let mut content = Content::of(&body, content_type, !expect.is_empty());
+        if !expect.is_empty() {
+            match expect::check(expect, &body, content.json()) {
+                Ok(count) => note.result_count = count,
+                Err(unmet) => return Err(Setback::answer(unmet.kind, unmet.why, body)),
+            }
+        }
+        if let Some(file) = file {
+            content = Content::File(file.keep(step.url(), content_type).map_err(Setback::Disk)?);
+        }
+        let url = redactor.url(step.request.written_url());
+        let row = plan.shown_row(&step.row).map(|row| match url {
+            Cow::Borrowed(_) => Cow::Borrowed(row),
+            Cow::Owned(_) => step.row.with_urls(|url| redactor.url(url)).into(),
+        });
+        let facts = Facts {
+            id,
+            url: &url,
+            final_url: self.hop_url(step),
+            status: response.status().as_u16(),
+            attempts: attempt.number,
+            elapsed_ms: record::millis(attempt.elapsed + note.started.elapsed()),
+        };
+        Ok(result::line(&facts, row.as_deref(), &content).into())
+    }
+}

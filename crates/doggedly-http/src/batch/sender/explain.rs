@@ -1,0 +1,90 @@
+//! What is said of a try, with no secret in it.
+
+use doggedly_queue::{Details, Ended, Job, Outcome};
+use http::StatusCode;
+
+use super::Sender;
+use crate::batch::record::Note;
+use crate::batch::setback::Refusal;
+use crate::batch::step::Step;
+use crate::client::redirect::Hop;
+use crate::input::Request;
+
+const EXCERPT_BYTES: usize = 300;
+/// The most lanes whose last excerpt is kept.
+const LANES_EXPLAINED: usize = 1000;
+
+impl Sender<'_> {
+    /// What the last failure in this lane said.
+    pub fn last_excerpt(&self, lane: &str) -> Option<String> {
+        self.last_excerpts.borrow().get(lane).cloned()
+    }
+
+    pub(super) fn lane(&self, request: &Request, hop: Option<&Hop>) -> String {
+        match hop.map(|hop| hop.url.origin()).filter(|origin| *origin != request.url.origin()) {
+            Some(origin) => {
+                self.settings.redactor.known(&origin.ascii_serialization()).into_owned()
+            }
+            None => request.origin().into_owned(),
+        }
+    }
+
+    /// Where redirects have led, fit to show.
+    pub(super) fn hop_url(&self, step: &Step) -> Option<String> {
+        let hop = step.hop.as_ref()?;
+        Some(
+            self.settings
+                .redactor
+                .with_url(step.request.url.as_str())
+                .url(hop.url.as_str())
+                .into_owned(),
+        )
+    }
+
+    pub(super) fn log(&self, job: &Job, note: &Note, ended: &Ended) {
+        if let Some(log) = &self.settings.log {
+            log.hold(&note.record(job.id(), ended, &self.settings.redactor));
+        }
+    }
+
+    pub(super) fn failed(
+        &self,
+        job: &Job,
+        refusal: Refusal,
+        status: Option<StatusCode>,
+        step: Option<&Step>,
+    ) -> Outcome {
+        let mut redactor = self.settings.redactor.clone();
+        let proxies = self.proxied().map(|proxied| proxied.pool.redactor()).unwrap_or_default();
+        let mut url = String::new();
+        if let Some(request) = self.steps.request(job) {
+            url = redactor.url(request.written_url()).into_owned();
+            redactor = redactor.with_url(request.url.as_str()).with_headers(&request.headers);
+        }
+        let excerpt = |text: &[u8]| {
+            redactor
+                .excerpt(proxies.known(&String::from_utf8_lossy(text)).as_bytes(), EXCERPT_BYTES)
+        };
+        let parts = [
+            step.and_then(|step| self.hop_url(step))
+                .map(|url| format!("redirected to {url}"))
+                .unwrap_or_default(),
+            excerpt(refusal.why.as_bytes()),
+            excerpt(&refusal.body),
+        ];
+        let excerpt =
+            parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ");
+        if let Some(step) = step {
+            let (mut last, lane) =
+                (self.last_excerpts.borrow_mut(), self.lane(&step.request, step.hop.as_ref()));
+            if last.len() < LANES_EXPLAINED || last.contains_key(&lane) {
+                last.insert(lane, excerpt.clone());
+            }
+        }
+        Outcome::Failed {
+            failure: refusal.failure,
+            details: Details { status: status.map(|status| status.as_u16()), url, excerpt },
+            resume: None,
+        }
+    }
+}

@@ -189,6 +189,9 @@ impl Guards {
         }
         match self.pacer.interval().unwrap_or_default().max(self.fixed_interval) {
             Duration::ZERO if self.spacing.next() <= now => Ok(now),
+            interval if self.fixed_interval.is_zero() => {
+                self.spacing.take_catching_up(now, interval, horizon, self.pacer.slack())
+            }
             interval => self.spacing.take(now, interval, horizon),
         }
     }
@@ -250,7 +253,9 @@ impl Guards {
 
     fn throttled(&mut self, ticket: Ticket, hints: &Hints, now: Tick) {
         let pause = hints.retry_after.unwrap_or_default().min(LONGEST_PAUSE);
-        self.pause_until(now + pause);
+        if !pause.is_zero() {
+            self.pause_until(now + pause);
+        }
         // An upstream that says its allowance is spent has told all there is to learn.
         let explained =
             hints.allowance.is_some_and(|left| left.remaining == 0 && !left.reset.is_zero());

@@ -28,6 +28,8 @@ pub(super) struct Lane<T> {
     /// A `Retry-After` above `max_retry_after`, as it was given.
     asked_too_long: Option<Duration>,
     unsettled_until: Tick,
+    /// What the store has been told, or has told us.
+    remembered: Memory,
 }
 
 /// Where the next job comes from.
@@ -52,14 +54,28 @@ impl<T> Lane<T> {
             answers: 0,
             asked_too_long: None,
             unsettled_until: Tick::ZERO,
+            remembered: Memory::default(),
         }
     }
 
-    pub fn memory(&self) -> Memory {
-        Memory {
+    pub fn recall(&mut self, memory: Memory, now: Tick) {
+        self.guards.pause_until(memory.paused_until);
+        // Our own last word comes back from a shared store, and may be out of date by now.
+        if let Some(rate) =
+            memory.learned_rate.filter(|rate| Some(*rate) != self.remembered.learned_rate)
+        {
+            self.guards.adopt_rate(rate, now);
+        }
+        self.remembered = memory;
+    }
+
+    /// What has been learned since the store was last told.
+    pub fn news(&mut self) -> Option<Memory> {
+        let memory = Memory {
             paused_until: self.guards.paused_until(),
             learned_rate: self.guards.learned_rate(),
-        }
+        };
+        (std::mem::replace(&mut self.remembered, memory) != memory).then_some(memory)
     }
 
     /// Starts a try or fails a job, or else says when to ask again.

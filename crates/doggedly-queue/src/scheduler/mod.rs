@@ -89,12 +89,7 @@ impl<T> Scheduler<T> {
 
     /// Takes in what an earlier run or another worker learned about a lane.
     pub fn recall(&mut self, lane: LaneId, memory: Memory, now: Tick) {
-        let guards = &mut self.lane(lane).guards;
-        guards.pause_until(memory.paused_until);
-        if let Some(rate) = memory.learned_rate.filter(|rate| Some(*rate) != guards.learned_rate())
-        {
-            guards.adopt_rate(rate, now);
-        }
+        self.lane(lane).recall(memory, now);
     }
 
     /// Keeps a lane's next try from leaving sooner than this, for a rate that workers share.
@@ -157,6 +152,7 @@ impl<T> Scheduler<T> {
     /// Does all that a lane needs apart from a slot, and puts it in line for one.
     fn tend(&mut self, id: LaneId, now: Tick) {
         let Some(lane) = self.lanes.get_mut(&id) else { return };
+        self.outbox.extend(lane.news().map(|memory| Action::Remember(id, memory)));
         let nothing_else_left = self.turns.all_unreachable();
         if !lane.halted
             && let Some(halt) = lane.trouble(&self.policy, &self.limits, nothing_else_left, now)
@@ -259,12 +255,7 @@ impl<T> Scheduler<T> {
         self.in_flight -= 1;
         self.turns.changed(id);
         let lane = self.lanes.get_mut(&id).expect("a lane with a try in flight stays open");
-        let known = lane.memory();
-        let judged = lane.failed(attempt, failure, &self.policy, &self.limits, &mut self.rng, now);
-        if lane.memory() != known {
-            self.outbox.push_back(Action::Remember(id, lane.memory()));
-        }
-        judged
+        lane.failed(attempt, failure, &self.policy, &self.limits, &mut self.rng, now)
     }
 
     /// Judges a job whose stored progress shows a try that a crash or a lost lease cut short.

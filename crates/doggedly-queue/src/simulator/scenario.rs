@@ -56,6 +56,8 @@ pub struct Scenario {
     pub(super) arrivals: Option<Rate>,
     #[serde(default, deserialize_with = "some_rate")]
     pub(super) rate: Option<Rate>,
+    #[serde(default, deserialize_with = "duration")]
+    pub(super) late_timers: Duration,
     #[serde(rename = "host")]
     pub(super) hosts: Vec<Host>,
     #[serde(default)]

@@ -53,6 +53,7 @@ pub(super) struct World<'s, T> {
     hosts: Vec<HostState<'s>>,
     events: BTreeMap<(Tick, u64), Event<T>>,
     scheduled: u64,
+    late_timers: Duration,
 }
 
 impl<'s, T> World<'s, T> {
@@ -70,6 +71,7 @@ impl<'s, T> World<'s, T> {
             hosts,
             events: BTreeMap::new(),
             scheduled: 0,
+            late_timers: scenario.late_timers.min(LONGEST_RUN),
         }
     }
 
@@ -82,7 +84,10 @@ impl<'s, T> World<'s, T> {
         self.schedule(arrival, Event::Arrival(Request { token, job, cut_at, version: None }));
     }
 
-    pub fn set_timer(&mut self, at: Tick, name: u32) {
+    pub fn set_timer(&mut self, mut at: Tick, name: u32) {
+        if !self.late_timers.is_zero() && self.rng.u8(..20) == 0 {
+            at = at + self.late_timers.mul_f64(self.rng.f64());
+        }
         let at = if at > self.now {
             Tick(at.0.div_ceil(TIMER_TICK).saturating_mul(TIMER_TICK))
         } else {

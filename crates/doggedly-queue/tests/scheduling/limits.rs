@@ -48,6 +48,14 @@ fn a_low_limit_costs_few_requests() {
 }
 
 #[test]
+fn a_busy_machine_makes_up_for_its_late_timers() {
+    for hint in WITH_AND_WITHOUT {
+        let scenario = format!("late_timers = '100ms'; {}", bucket(100, 50, 60, hint));
+        always(&scenario, 3, |trace| all_done(trace) && seconds(trace) <= 1.11 * 60.0);
+    }
+}
+
+#[test]
 fn fixed_windows_are_followed() {
     for (rate, window) in [(5, 1), (30, 1), (100, 1), (800, 1), (50, 2), (100, 5), (10, 60)] {
         for hint in WITH_AND_WITHOUT {

@@ -46,6 +46,8 @@ const PROBE_GROWTH: f64 = 0.15;
 
 /// A cruise stays this far under the measured limit, for timers and the network are not exact.
 const MARGIN: f64 = 0.99;
+/// The most seconds of lateness that a cruise makes up for.
+const MOST_SLACK: f64 = 0.25;
 /// A cruise lasts this many sends for each refusal that led to it...
 const SENDS_PER_REFUSAL: f64 = 300.0;
 /// ...and this many times as long as their pause left the limit unused.
@@ -85,6 +87,7 @@ struct Episode {
 pub(super) struct Pacer {
     phase: Phase,
     rate: f64,
+    slack: Duration,
     /// The rate of the last cruise.
     learned: Option<f64>,
     /// Times are seconds since this, which keeps them exact as floats.
@@ -114,6 +117,14 @@ impl Pacer {
     pub fn interval(&self) -> Option<Duration> {
         let rate = (self.rate / 1.5f64.powi(self.dry_spell)).max(self.rate.min(SLOWEST_WHEN_DRY));
         (self.phase != Phase::Free).then(|| Duration::from_secs_f64(rate.recip()))
+    }
+
+    /// How far behind a cruise may fall and still catch up, because the bucket keeps those tokens.
+    pub fn slack(&self) -> Duration {
+        match self.phase {
+            Phase::Cruise { .. } if self.dry_spell == 0 => self.slack,
+            _ => Duration::ZERO,
+        }
     }
 
     pub fn is_free(&self) -> bool {
@@ -314,6 +325,7 @@ impl Pacer {
             searched && window.is_none() && bucket.most_rate > tolerable * bucket.least_rate;
         let patience = if unconfirmed || vague { 0.0 } else { self.impatience.recip() };
         let saved_up = if window.is_some() { 0.0 } else { bucket.burst / rate };
+        self.slack = Duration::from_secs_f64((saved_up / 2.0 - 1.0 / rate).clamp(0.0, MOST_SLACK));
         let idle = (episode.pause - saved_up).max(0.0);
         self.cruise(
             rate,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -139,8 +139,10 @@ class Pool:
         if isinstance(proxies, str) and not os.path.exists(proxies):
             # Without the text, which may be a proxy with its password.
             raise FileNotFoundError("proxies: no such file; a single proxy goes in a list")
-        self._open = lambda state: _native.proxies.Pool(given, state, log, connect_timeout)
-        self._opened: _Pool = self._open(state)
+        self._open: Callable[[_Path | None], _Pool] = lambda state: _native.proxies.Pool(
+            given, state, log, connect_timeout
+        )
+        self._opened = self._open(state)
 
     @property
     def _pool(self) -> _Pool:

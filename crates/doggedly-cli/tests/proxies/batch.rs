@@ -110,6 +110,14 @@ fn expiring_and_dead_exits_are_replaced_and_the_chains_stay_apart() {
             && record["region"].as_str().unwrap().starts_with("US-")
     };
     assert!(sent.len() >= 400 && sent.iter().all(through_an_exit));
+
+    let mut report = std::process::Command::new(env!("CARGO_BIN_EXE_doggedly"));
+    let report = report.args(["report", "--json"]).arg(folder.path("log.jsonl")).output().unwrap();
+    let report = String::from_utf8(report.stdout).unwrap();
+    assert!(
+        report.contains(r#""chain":"extraction""#) && report.contains(r#""chain":"target""#),
+        "{report}"
+    );
 }
 
 #[test]

@@ -259,6 +259,17 @@ fn keys_written_into_the_source_stay_secret_too() {
 }
 
 #[test]
+fn a_whole_link_in_a_variable_is_filled_in_and_stays_secret() {
+    let (folder, server) = (Folder::new(), Server::start());
+    let link = server.script("/get", [Reply::status(400).body("no order CANARY7")])
+        + "?order=CANARY7&num={count}&zone=CANARY8";
+    folder.write("source.toml", "url = '${LINK}'");
+    let run = folder.finish(folder.command(&extract(3)).env("LINK", link).spawn().unwrap());
+    assert!(run.stderr.contains("400 no order ***"), "{}", run.stderr);
+    assert_eq!(server.log()[0].query, "order=CANARY7&num=3&zone=CANARY8");
+}
+
+#[test]
 fn a_redirect_is_followed() {
     let (folder, server) = scripted([Reply::redirect(302, "/moved")], "");
     server.script("/moved", [Reply::status(503), one(1)]);

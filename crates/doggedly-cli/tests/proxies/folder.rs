@@ -57,7 +57,12 @@ impl Folder {
     }
 
     pub fn start(&self, arguments: &str) -> Child {
-        Command::new(env!("CARGO_BIN_EXE_doggedly"))
+        self.command(arguments).spawn().unwrap()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_doggedly"));
+        command
             .args(arguments.split_whitespace())
             .args(["--log", "log.jsonl", "--summary", "summary.json"])
             .current_dir(&self.0)
@@ -69,9 +74,8 @@ impl Folder {
                 ("PATH", "/usr/bin:/bin"),
             ])
             .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap()
+            .stderr(Stdio::piped());
+        command
     }
 
     /// Waits for the program, and checks that no secret shows in anything but a list of proxies.

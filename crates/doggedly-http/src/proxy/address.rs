@@ -42,6 +42,11 @@ pub enum AddressError {
          and for SOCKS5 at most 255 bytes in each part"
     )]
     Login,
+    /// A row of a table has more cells than its header.
+    #[error(
+        "the row has more cells than the header; put quotes around a cell that holds the separator"
+    )]
+    Cells,
     /// It is far longer than any real proxy's description.
     #[error("longer than the limit of {MAX_TEXT_BYTES} bytes; put one proxy on each line")]
     TooLong,

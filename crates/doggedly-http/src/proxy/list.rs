@@ -108,6 +108,7 @@ fn cells(line: &str, delimiter: u8) -> Vec<String> {
 
 struct Table {
     delimiter: u8,
+    width: usize,
     columns: Vec<(Field, usize)>,
 }
 
@@ -119,7 +120,7 @@ impl Table {
                 Some((field, names.iter().position(|name| Field::named(name) == Some(field))?))
             };
             let columns = Field::ALL.into_iter().filter_map(column).collect();
-            Self { delimiter, columns }
+            Self { delimiter, width: names.len(), columns }
         };
         DELIMITERS
             .into_iter()
@@ -131,6 +132,9 @@ impl Table {
 
     fn read(&self, line: &str) -> Result<Exit, AddressError> {
         let cells = cells(line, self.delimiter);
+        if cells.iter().skip(self.width).any(|cell| !cell.is_empty()) {
+            return Err(AddressError::Cells);
+        }
         let mut parts = Parts::default();
         for &(field, column) in &self.columns {
             parts.set(field, cells.get(column).map_or("", String::as_str));

@@ -108,6 +108,14 @@ fn a_table_gives_the_protocol_and_the_region() {
 }
 
 #[test]
+fn a_password_is_never_cut_at_an_unquoted_separator() {
+    assert_eq!(
+        parse_list("ip,port,user,pass\n203.0.113.7,80,ali,a,b"),
+        Err((2, AddressError::Cells))
+    );
+}
+
+#[test]
 fn a_file_in_utf_16_reads_the_same() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let text = format!("\u{feff}{}\r\n", CLEAN.join("\r\n"));

@@ -12,15 +12,22 @@ use url::Url;
 
 const LOGIN: Option<(&str, &str)> = Some(("ali", "CANARY"));
 
-fn pool(exits: &[&MockExit], scheme: &str, target: &Server) -> Pool {
+fn trusting(target: &Server) -> PoolOptions {
     let mut options = PoolOptions::default();
     if !target.ca_pem().is_empty() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, target.ca_pem()).unwrap();
         options.client.tls = Tls::with_cacert(file.path()).unwrap();
     }
-    Pool::from_exits(exits.iter().map(|exit| exit.url(scheme).parse::<Proxy>().unwrap()), options)
-        .unwrap()
+    options
+}
+
+fn pool(exits: &[&MockExit], scheme: &str, target: &Server) -> Pool {
+    Pool::from_exits(
+        exits.iter().map(|exit| exit.url(scheme).parse::<Proxy>().unwrap()),
+        trusting(target),
+    )
+    .unwrap()
 }
 
 async fn get(pool: &Pool, url: &str) -> (Option<u16>, Blame) {
@@ -116,6 +123,24 @@ async fn connections_are_kept_for_only_so_many_hosts() {
     assert_ne!(clients[0], clients[199]);
     assert_eq!(clients[0], clients[200]);
     assert_eq!(get(&pool, url(199).as_str()).await.0, Some(200));
+}
+
+#[tokio::test]
+async fn an_https_proxy_is_spoken_to_in_tls() {
+    // The server plays the proxy, and answers in the target's stead.
+    let (proxy, target) = (Server::tls(Config::default()), Server::start());
+    let exit: Proxy = proxy.url("").replace("://", "://ali:pw@").parse().unwrap();
+    let pool = Pool::from_exits([exit], trusting(&proxy)).unwrap();
+    assert_eq!(get(&pool, &target.url("/a")).await.0, Some(200));
+    assert_eq!(proxy.requests("/a")[0].header("proxy-authorization"), Some("Basic YWxpOnB3"));
+    assert_eq!(target.stats().requests, 0);
+}
+
+#[tokio::test]
+async fn a_certificate_that_every_exit_sees_is_the_targets_own() {
+    let (fleet, target) = (Fleet::start(), Server::tls(Config::default()));
+    let pool = pool(&[&fleet.add(None)], "http", &Server::tls(Config::default()));
+    assert!(matches!(get(&pool, &target.url("/")).await, (None, Blame::Target)));
 }
 
 #[tokio::test]

@@ -49,7 +49,7 @@ impl Extractor {
             let paid = delivery.exits.len();
             (width, awaited, bought) =
                 (concurrency.max(1), awaited - delivery.order.count, bought + paid);
-            limits.learn(delivery.order.count, paid);
+            limits.learn(paid);
 
             let new = self.or_halt(pile.add(&delivery.exits));
             delivery.answered &= new.is_some();

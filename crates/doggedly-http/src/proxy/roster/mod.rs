@@ -4,6 +4,8 @@
 //! callers want.
 
 mod health;
+mod member;
+mod protocol;
 mod supply;
 mod targets;
 
@@ -11,10 +13,11 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use doggedly_core::Tick;
-use serde::Serialize;
 use url::Url;
 
 use self::health::{Fit, Health, Witness};
+use self::member::{Member, Place};
+pub use self::protocol::{Action, Counts, ExitId, Outage, Stake, Take, Tested, Ticket, Trouble};
 use self::supply::Supply;
 pub use self::supply::{Dry, Limits};
 pub use self::targets::Target;
@@ -32,154 +35,6 @@ const IDLE: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(20);
 /// A login that this many exits refuse, while none accepts it, is not shown to the others.
 const REFUSALS: u32 = 3;
-
-/// Names an exit within one roster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ExitId(pub usize);
-
-/// What a request stands to lose on a bad exit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stake {
-    /// A first try that may be repeated. It may be sent to find out whether an exit works.
-    #[default]
-    Low,
-    /// A first try that may not be repeated. It keeps off exits that have just failed.
-    High,
-    /// A later try. It takes an exit whose latest request succeeded, if there is one.
-    Retry,
-}
-
-/// How a request or a test failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Trouble {
-    /// The proxy refused the login.
-    Login,
-    /// No connection to the proxy could be made.
-    Unreachable,
-    /// The proxy does not allow the connection to the target.
-    Forbidden,
-    /// The proxy could not connect to the target.
-    NoRoute,
-    /// Nothing came back in time.
-    Silent,
-    /// The connection broke, or the answer was an error that either side may have made.
-    Broken,
-}
-
-/// What a test showed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tested {
-    /// The proxy took the login and connected to the target.
-    Open,
-    /// The proxy is there, and only a request can tell more.
-    Alive,
-    /// It failed.
-    Failed(Trouble),
-}
-
-/// The right to send one request through an exit. Hand it back with [`Roster::report`] or
-/// [`Roster::release`].
-#[derive(Debug)]
-pub struct Ticket {
-    /// The exit.
-    pub exit: ExitId,
-    /// The host that the request goes to, if it was named.
-    pub target: Option<Target>,
-    term: u32,
-}
-
-/// The answer to [`Roster::take`].
-#[derive(Debug)]
-pub enum Take {
-    /// Send it.
-    Go(Ticket),
-    /// Ask again after the next poll or report.
-    Wait,
-    /// No exit is usable, and none is about to be.
-    Out(Outage),
-}
-
-/// Why no exit is usable.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outage {
-    /// What is wrong with how many exits, and one of those; the commonest first.
-    pub troubles: Vec<(Trouble, usize, ExitId)>,
-    /// Why no more can be bought, if that is part of it.
-    pub dry: Option<Dry>,
-}
-
-/// What the driver is to do.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Shake hands with this exit, and tell [`Roster::tested`].
-    Test(ExitId, Option<Target>),
-    /// Buy this many, and tell [`Roster::delivered`] or [`Roster::extraction_halted`].
-    Extract(usize),
-    /// The exit will get no more requests.
-    Close(ExitId),
-}
-
-/// How many exits are in which state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Counts {
-    /// All that the pool has had.
-    pub total: usize,
-    /// In use.
-    pub healthy: usize,
-    /// Not tested yet.
-    pub untested: usize,
-    /// Out of use until they pass a test.
-    pub benched: usize,
-    /// Out of use because their login was refused.
-    pub refused: usize,
-    /// Past their time.
-    pub expired: usize,
-    /// Given up on, because they failed while others worked.
-    pub dropped: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
-    Held,
-    /// Held and still tested, but no longer counted on.
-    WrittenOff,
-    Expired,
-    Dropped,
-}
-
-struct Member {
-    exit: Exit,
-    health: Health,
-    place: Place,
-    /// Bought by an earlier run.
-    inherited: bool,
-    /// When to order its successor.
-    replace_at: Option<Tick>,
-    /// When a request would no longer have the time to finish.
-    retire_at: Option<Tick>,
-}
-
-impl Member {
-    fn set_expiry(&mut self, now: Tick, expires: Option<Tick>) {
-        let before = |fifths: u32, at_most: u64| {
-            let life = expires? - now;
-            Some(now + (life - (life / 5 * fifths).min(Duration::from_secs(at_most))))
-        };
-        self.exit.expires = expires;
-        self.replace_at = before(2, 20);
-        self.retire_at = before(1, 5);
-    }
-
-    fn expired(&self, now: Tick) -> bool {
-        self.retire_at.is_some_and(|time| time <= now)
-    }
-
-    fn in_stock(&self, now: Tick) -> bool {
-        self.place == Place::Held && self.replace_at.is_none_or(|time| now < time)
-    }
-}
 
 /// The exits of one pool and all that is known of them.
 ///
@@ -386,15 +241,7 @@ impl Roster {
         let Some(&id) = self.ids.get(&exit.proxy) else {
             let id = ExitId(self.members.len());
             self.ids.insert(exit.proxy.clone(), id);
-            self.members.push(Member {
-                exit,
-                health: Health::untested(now, self.witness),
-                place: Place::Held,
-                inherited: false,
-                replace_at: None,
-                retire_at: None,
-            });
-            self.members[id.0].set_expiry(now, expires);
+            self.members.push(Member::new(now, exit, Health::untested(now, self.witness)));
             if self.supply.is_some() || self.seated.len() < SEATS {
                 self.seated.push(id);
             } else {

@@ -36,9 +36,9 @@ impl Limits {
         (1..=left).contains(&count).then_some(count)
     }
 
-    /// Takes note of an answer's size. A provider that sends more than it is asked for will again.
-    pub(in crate::proxy) fn learn(&mut self, asked: usize, paid: usize) {
-        if paid > asked {
+    /// Takes note of an answer's size. A provider that once sends more than `per_request` will again.
+    pub(in crate::proxy) fn learn(&mut self, paid: usize) {
+        if paid > self.per_request {
             (self.per_request, self.counted) = (paid, false);
         }
     }
@@ -125,7 +125,7 @@ impl Supply {
 
     pub fn delivered(&mut self, now: Tick, paid: usize, new: usize, stock: usize) {
         let asked = self.asked.take().unwrap_or(paid);
-        self.limits.learn(asked, paid);
+        self.limits.learn(paid);
         let short = new < asked;
         self.enough =
             if short { stock.clamp(1, self.limits.pool_size) } else { self.limits.pool_size };

@@ -133,10 +133,20 @@ impl Request {
             |part: &&str| part.len() >= 12 && part.bytes().any(|byte| byte.is_ascii_digit());
         Redactor::new()
             .with_secrets(variables.secrets())
+            .with_secrets(variables.secrets().flat_map(parts_of_link))
             .with_secrets(url.path().split('/').filter(looks_like_a_key))
             .with_url(&self.with_body_as_query(&url, 1))
             .with_headers(&self.headers)
     }
+}
+
+/// A variable may hold a provider's whole link, which is never sent as it stands if it has gaps,
+/// and whose values a provider may echo one by one.
+fn parts_of_link(value: &str) -> Vec<String> {
+    let Ok(link) = Url::parse(value) else { return Vec::new() };
+    let around_gaps = value.split("{count}").flat_map(|part| part.split("{key}")).map(String::from);
+    let values = link.query_pairs().map(|(_, value)| value.into_owned());
+    around_gaps.chain(values).filter(|part| part.len() >= 4).collect()
 }
 
 /// 128 bits of the SHA-256 of these parts, in hexadecimal.

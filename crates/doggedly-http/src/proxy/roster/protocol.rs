@@ -1,0 +1,114 @@
+//! What a roster is told, and what it answers.
+
+use serde::Serialize;
+
+#[cfg(doc)]
+use super::Roster;
+use super::{Dry, Target};
+
+/// Names an exit within one roster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ExitId(pub usize);
+
+/// What a request stands to lose on a bad exit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stake {
+    /// A first try that may be repeated. It may be sent to find out whether an exit works.
+    #[default]
+    Low,
+    /// A first try that may not be repeated. It keeps off exits that have just failed.
+    High,
+    /// A later try. It takes an exit whose latest request succeeded, if there is one.
+    Retry,
+}
+
+/// How a request or a test failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Trouble {
+    /// The proxy refused the login.
+    Login,
+    /// No connection to the proxy could be made.
+    Unreachable,
+    /// The proxy does not allow the connection to the target.
+    Forbidden,
+    /// The proxy could not connect to the target.
+    NoRoute,
+    /// Nothing came back in time.
+    Silent,
+    /// The connection broke, or the answer was an error that either side may have made.
+    Broken,
+}
+
+/// What a test showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tested {
+    /// The proxy took the login and connected to the target.
+    Open,
+    /// The proxy is there, and only a request can tell more.
+    Alive,
+    /// It failed.
+    Failed(Trouble),
+}
+
+/// The right to send one request through an exit. Hand it back with [`Roster::report`] or
+/// [`Roster::release`].
+#[derive(Debug)]
+pub struct Ticket {
+    /// The exit.
+    pub exit: ExitId,
+    /// The host that the request goes to, if it was named.
+    pub target: Option<Target>,
+    pub(super) term: u32,
+}
+
+/// The answer to [`Roster::take`].
+#[derive(Debug)]
+pub enum Take {
+    /// Send it.
+    Go(Ticket),
+    /// Ask again after the next poll or report.
+    Wait,
+    /// No exit is usable, and none is about to be.
+    Out(Outage),
+}
+
+/// Why no exit is usable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    /// What is wrong with how many exits, and one of those; the commonest first.
+    pub troubles: Vec<(Trouble, usize, ExitId)>,
+    /// Why no more can be bought, if that is part of it.
+    pub dry: Option<Dry>,
+}
+
+/// What the driver is to do.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Shake hands with this exit, and tell [`Roster::tested`].
+    Test(ExitId, Option<Target>),
+    /// Buy this many, and tell [`Roster::delivered`] or [`Roster::extraction_halted`].
+    Extract(usize),
+    /// The exit will get no more requests.
+    Close(ExitId),
+}
+
+/// How many exits are in which state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// All that the pool has had.
+    pub total: usize,
+    /// In use.
+    pub healthy: usize,
+    /// Not tested yet.
+    pub untested: usize,
+    /// Out of use until they pass a test.
+    pub benched: usize,
+    /// Out of use because their login was refused.
+    pub refused: usize,
+    /// Past their time.
+    pub expired: usize,
+    /// Given up on, because they failed while others worked.
+    pub dropped: usize,
+}

@@ -95,6 +95,19 @@ fn with_a_wrong_or_missing_login_the_batch_halts_and_the_target_sees_nothing() {
 }
 
 #[test]
+fn posts_to_a_target_that_is_down_stay_pending() {
+    through_each(|folder, proxy, target, command| {
+        folder.write("proxies.txt", proxy.url(&format!("ali:{PASSWORD}@")));
+        folder.write(
+            "urls.txt",
+            (0..40).map(|job| target.closed_url(&format!("/{job}\n"))).collect::<String>(),
+        );
+        let run = folder.run(&format!("{command} -X POST --halt-after 1s --attempts unlimited"), 3);
+        assert_eq!(run.summary["pending"], 40, "{}", run.stderr);
+    });
+}
+
+#[test]
 fn a_wrong_login_beside_a_right_one_costs_no_try() {
     through_each(|folder, proxy, _, command| {
         folder.write(

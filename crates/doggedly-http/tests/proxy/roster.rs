@@ -13,6 +13,10 @@ use url::Url;
 const STEP: Duration = Duration::from_millis(10);
 const ATTEMPTS: u32 = 4;
 
+const FIRST: Stake = Stake { careful: false, retry: false };
+const CAREFUL: Stake = Stake { careful: true, ..FIRST };
+const RETRY: Stake = Stake { retry: true, ..FIRST };
+
 /// What goes wrong when exit number `.0` is used `.1` seconds into the run.
 type Faults = Box<dyn FnMut(usize, f64) -> Option<Trouble>>;
 
@@ -132,11 +136,8 @@ impl World {
                 }
             }
             while in_flight < 16 && (jobs > 0 || !due.is_empty()) {
-                let stake = if due.last().is_some_and(|&attempt| attempt > 1) {
-                    Stake::Retry
-                } else {
-                    Stake::Low
-                };
+                let stake =
+                    if due.last().is_some_and(|&attempt| attempt > 1) { RETRY } else { FIRST };
                 match self.roster.take(self.now, Some(&url), stake) {
                     Take::Go(ticket) => {
                         jobs -= u32::from(due.is_empty());
@@ -428,7 +429,7 @@ fn a_retry_keeps_off_exits_that_are_unproven_or_have_just_failed() {
     let mut world = World::list(10);
     let now = Tick::ZERO + Duration::from_secs(2);
     let roster = &mut world.roster;
-    assert!(matches!(roster.take(Tick::ZERO, None, Stake::Low), Take::Wait));
+    assert!(matches!(roster.take(Tick::ZERO, None, FIRST), Take::Wait));
     for action in roster.poll(Tick::ZERO) {
         let Action::Test(exit, _) = action else { panic!("{action:?}") };
         roster.tested(Tick::ZERO, exit, Tested::Open);
@@ -439,24 +440,21 @@ fn a_retry_keeps_off_exits_that_are_unproven_or_have_just_failed() {
         roster.report(now, ticket, result);
         exit
     };
-    assert_eq!(
-        [Ok(()), Err(Trouble::Broken), Ok(())].map(|result| take(Stake::Low, result)),
-        [0, 1, 2]
-    );
-    assert_eq!((0..20).map(|_| take(Stake::Retry, Ok(()))).collect::<BTreeSet<_>>(), [0, 2].into());
-    assert!((0..20).all(|_| take(Stake::High, Ok(())) != 1));
+    assert_eq!([Ok(()), Err(Trouble::Broken), Ok(())].map(|result| take(FIRST, result)), [0, 1, 2]);
+    assert_eq!((0..20).map(|_| take(RETRY, Ok(()))).collect::<BTreeSet<_>>(), [0, 2].into());
+    assert!((0..20).all(|_| take(CAREFUL, Ok(())) != 1));
 }
 
 #[test]
 fn an_exit_that_fails_its_test_first_gets_no_request_while_others_are_being_tested() {
     let roster = &mut World::list(2).roster;
-    roster.take(Tick::ZERO, None, Stake::Low);
+    roster.take(Tick::ZERO, None, FIRST);
     roster.poll(Tick::ZERO);
     roster.tested(Tick::ZERO, ExitId(0), Tested::Failed(Trouble::NoRoute));
-    assert!(matches!(roster.take(Tick::ZERO, None, Stake::Low), Take::Wait));
+    assert!(matches!(roster.take(Tick::ZERO, None, FIRST), Take::Wait));
     // If no exit reaches the target, requests go out so that its own guards hear of it.
     roster.tested(Tick::ZERO, ExitId(1), Tested::Failed(Trouble::NoRoute));
-    assert!(matches!(roster.take(Tick::ZERO, None, Stake::Low), Take::Go(_)));
+    assert!(matches!(roster.take(Tick::ZERO, None, FIRST), Take::Go(_)));
 }
 
 #[test]

@@ -66,19 +66,19 @@ pub struct Need<'a> {
 impl<'a> Need<'a> {
     /// A request to this URL. Knowing the host lets the pool test that exits can reach it.
     pub fn to(url: &'a Url) -> Self {
-        Self { url: Some(url), stake: Stake::Low }
+        Self { url: Some(url), stake: Stake::default() }
     }
 
     /// Says whether the request cannot be sent twice, and so must keep off doubtful exits.
     #[must_use]
     pub fn careful(self, careful: bool) -> Self {
-        if careful && self.stake == Stake::Low { Self { stake: Stake::High, ..self } } else { self }
+        Self { stake: Stake { careful, ..self.stake }, ..self }
     }
 
     /// Says whether the request has failed before, and so must have an exit that is known to work.
     #[must_use]
     pub fn retry(self, retry: bool) -> Self {
-        if retry { Self { stake: Stake::Retry, ..self } } else { self }
+        Self { stake: Stake { retry, ..self.stake }, ..self }
     }
 }
 

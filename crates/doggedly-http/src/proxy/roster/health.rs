@@ -157,19 +157,20 @@ impl Health {
         witness.successes > self.witnessed
     }
 
-    pub fn fit(&self, now: Tick, stake: Stake) -> Option<Fit> {
+    /// `tunnelled` says that the request will not leave before the proxy has reached the target.
+    pub fn fit(&self, now: Tick, stake: Stake, tunnelled: bool) -> Option<Fit> {
         let load = self.in_flight;
         let Standing::InUse(since) = self.standing else {
             let tier = Tier::Benched;
-            return self.last_resort.then_some(Fit { tier, ramping: false, load });
+            // A proxy's own 502 or silence cannot be told from the target's, and would leave a careful
+            // request's outcome unknown.
+            let affordable =
+                !stake.careful || (tunnelled && self.trouble == Some(Trouble::NoRoute));
+            return (self.last_resort && affordable).then_some(Fit { tier, ramping: false, load });
         };
         // An exit earns trust by carrying one request that can afford to fail.
-        let on_trial = load == 0
-            && match stake {
-                Stake::Low => true,
-                Stake::High => self.doubts == 0 || now >= self.last_failure + REST,
-                Stake::Retry => false,
-            };
+        let rested = self.doubts == 0 || now >= self.last_failure + REST;
+        let on_trial = load == 0 && !stake.retry && (rested || !stake.careful);
         let tier = match (self.doubts, self.successes) {
             _ if on_trial => Tier::Sound,
             (0, 0) => Tier::Unproven,

@@ -102,11 +102,13 @@ impl Roster {
         }
         self.last_request = Some(now);
         let target = url.and_then(|url| self.targets.asked(url));
+        let tls = target.as_ref().is_some_and(|target| target.tls);
         let mut best: Option<(Fit, usize)> = None;
         let start = self.cursor.min(self.seated.len());
         for seat in (start..self.seated.len()).chain(0..start) {
             let member = &self.members[self.seated[seat].0];
-            let fit = member.health.fit(now, stake).filter(|_| !member.expired(now));
+            let tunnelled = tls || member.exit.proxy.scheme.is_socks();
+            let fit = member.health.fit(now, stake, tunnelled).filter(|_| !member.expired(now));
             if let Some(fit) = fit.filter(|&fit| best.is_none_or(|(best, _)| fit < best)) {
                 best = Some((fit, seat));
                 if fit == Fit::PERFECT {

@@ -10,16 +10,14 @@ use super::{Dry, Target};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ExitId(pub usize);
 
-/// What a request stands to lose on a bad exit.
+/// What a request stands to lose on a bad exit. The default, a first try that may be repeated, can
+/// be sent to find out whether an exit works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stake {
-    /// A first try that may be repeated. It may be sent to find out whether an exit works.
-    #[default]
-    Low,
-    /// A first try that may not be repeated. It keeps off exits that have just failed.
-    High,
-    /// A later try. It takes an exit whose latest request succeeded, if there is one.
-    Retry,
+pub struct Stake {
+    /// It may not be repeated, so it keeps off exits that have just failed.
+    pub careful: bool,
+    /// It has failed before, so it takes an exit whose latest request succeeded, if there is one.
+    pub retry: bool,
 }
 
 /// How a request or a test failed.

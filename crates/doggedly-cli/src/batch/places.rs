@@ -30,6 +30,9 @@ pub struct Places {
 
 impl Places {
     pub fn of(args: &Args) -> anyhow::Result<Self> {
+        if args.input.is_dir() {
+            bail!("{} is a directory; name a file of jobs", args.input.display());
+        }
         let named_input = is_named_file(&args.input);
         let results = match &args.output {
             Some(path) if path == "-" || path == "/dev/stdout" => Results::Stdout,

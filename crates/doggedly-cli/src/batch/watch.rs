@@ -53,7 +53,10 @@ pub async fn watch(
                 let status = control.status();
                 let counts = &status.counts;
                 let settled = counts.jobs - counts.pending;
-                progress.show(settled, counts.jobs, describe(&status, pace.rate(settled)));
+                // Until the worker's first report there is nothing to show.
+                if counts.jobs > 0 {
+                    progress.show(settled, counts.jobs, describe(&status, pace.rate(settled)));
+                }
             }
             status = signals.next() => {
                 if ending.signal.replace(status).is_some() {

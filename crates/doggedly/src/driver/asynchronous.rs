@@ -89,11 +89,10 @@ impl Run<'_> {
                 return Poll::Pending;
             }
             Some(Waiting::Until(then)) => ready!(timer.poll_until(*then, context)),
-            Some(Waiting::Slot(freed)) => {
-                if Pin::new(freed).poll(context).is_pending() {
-                    ready!(timer.poll_until(deadline, context));
-                }
-            }
+            Some(Waiting::Slot(freed)) => match Pin::new(freed).poll(context) {
+                Poll::Ready(()) => {}
+                Poll::Pending => ready!(timer.poll_until(deadline, context)),
+            },
         }
         *waiting = None;
         Poll::Ready(())

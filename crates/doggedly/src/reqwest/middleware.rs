@@ -44,7 +44,7 @@ pub struct RetryMiddleware {
 
 /// What a failed try has to show for itself.
 enum Left {
-    Answer(Answer),
+    Answer(Box<Answer>),
     Error(Error),
     Nothing,
 }
@@ -86,7 +86,10 @@ impl Middleware for RetryMiddleware {
                     // The client's policy declined this redirect.
                     hops.pop_if(|_| status.is_redirection());
                     if self.policy.is_failure(status.as_u16()) {
-                        (status_failure(status, headers, &answer.start()), Left::Answer(answer))
+                        (
+                            status_failure(status, headers, &answer.start()),
+                            Left::Answer(answer.into()),
+                        )
                     } else {
                         let hints = hints(status, headers);
                         match answer.take_broken() {

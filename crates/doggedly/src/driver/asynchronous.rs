@@ -1,7 +1,6 @@
 //! Waiting on tokio's timers, which also cut a try that runs out of time.
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -111,15 +110,17 @@ impl Run<'_> {
     }
 
     /// [`poll_ready`](Self::poll_ready) for drivers that are `async fn`s.
+    #[cfg(any(feature = "tower", feature = "reqwest-middleware"))]
     pub async fn ready(&mut self) -> Result<(), GaveUp> {
-        let mut timer = pin!(Timer::default());
-        poll_fn(|context| self.poll_ready(timer.as_mut(), context)).await
+        let mut timer = std::pin::pin!(Timer::default());
+        std::future::poll_fn(|context| self.poll_ready(timer.as_mut(), context)).await
     }
 
     /// [`poll_try`](Self::poll_try) for drivers that are `async fn`s.
+    #[cfg(any(feature = "tower", feature = "reqwest-middleware"))]
     pub async fn attempt<F: Future>(&mut self, work: F) -> Option<F::Output> {
-        let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
-        poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
+        let (mut slot, mut timer) = (std::pin::pin!(Some(work)), std::pin::pin!(Timer::default()));
+        std::future::poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
     }
 }
 

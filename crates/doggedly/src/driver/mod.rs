@@ -23,6 +23,7 @@ use crate::engine::{self, Call, Next, Step, Tick, Verdict};
 use crate::{Failure, GaveUp, Hints, Kind, Reason, Upstream, clock};
 
 /// One call, from its first try to its end.
+#[cfg_attr(not(feature = "tracing"), allow(dead_code, reason = "records read the most of it"))]
 pub(crate) struct Run<'a> {
     pub call: Call<&'a engine::Policy, &'a engine::Upstream>,
     policy: &'a engine::Policy,

@@ -73,12 +73,32 @@ fn a_plain_success_never_asks_the_time() {
 }
 
 #[test]
-fn progress_and_redirects_cost_no_attempt() {
+fn a_redirect_costs_no_attempt_and_answers_to_the_next_hops_upstream() {
+    let (first, second) = (Upstream::new("first"), Upstream::new("second"));
+    let mut call = Call::new(policy(""), Some(first));
+    call.begin(|| at(0.0));
+    call.redirected(&Hints::default(), Some(second), || at(0.0));
+    call.begin(|| at(0.0));
+    assert_eq!((call.attempts(), call.upstream().map(Upstream::name)), (1, Some("second")));
+}
+
+#[test]
+fn progress_starts_decorrelated_waits_afresh() {
+    let mut call = Call::new(policy("jitter = 'decorrelated'"), None::<Upstream>);
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..50 {
+        call.begin(|| at(0.0));
+        call.forgive();
+        let next = call.failed(at(0.0), &Failure::status(500), &mut rng).next;
+        assert!(matches!(next, Next::Retry { wait } if wait <= secs(3.0)));
+    }
+}
+
+#[test]
+fn progress_costs_no_attempt() {
     let (mut call, mut rng) =
         (Call::new(policy("attempts = 2; jitter = 'none'"), None::<Upstream>), Rng::with_seed(1));
     for _ in 0..5 {
-        call.begin(|| at(0.0));
-        call.redirected(&Hints::default(), None, || at(0.0));
         call.begin(|| at(0.0));
         call.forgive();
         let verdict = call.failed(at(0.0), &Failure::of(Kind::Connection), &mut rng);

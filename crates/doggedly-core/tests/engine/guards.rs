@@ -1,11 +1,14 @@
 use std::num::NonZeroU32;
+use std::pin::Pin;
+use std::task::{Context, Waker};
+use std::time::Instant;
 
 use doggedly_core::guards::{BreakerSettings, Circuit};
 use doggedly_core::{
     Call, Failure, Kind, Policy, Reason, Rng, Step, Tick, Upstream, UpstreamSettings,
 };
 
-use crate::{Script, at, come_back, policy};
+use crate::{Script, at, come_back, policy, secs};
 
 fn once(upstream: &Upstream, now: Tick, failure: Option<Failure>) -> Option<Reason> {
     Script::through(&policy("attempts = 1"), upstream, now).run(failure).reason
@@ -148,7 +151,7 @@ fn load_ramps_back_up_after_a_recovery() {
     once(&upstream, at(2.0), None);
     let admitted = |now| {
         let calls: Vec<_> = (0..1000).map(|_| begun(&upstream, at(now))).collect();
-        assert!(calls.iter().all(|(step, _)| matches!(step, Step::Go | Step::WaitUntil(_))));
+        assert!(calls.iter().all(|(step, _)| matches!(step, Step::Go) || matches!(step, Step::WaitUntil(then) if (at(now)..=at(now + 0.021)).contains(then))));
         calls.iter().filter(|(step, _)| matches!(step, Step::Go)).count()
     };
     assert_eq!([2.0, 2.41, 2.81, 4.0].map(admitted), [1, 2, 17, 1000]);
@@ -173,6 +176,36 @@ fn a_slot_comes_back_however_its_try_ends() {
 }
 
 #[test]
+fn a_waiter_is_woken_by_a_freed_slot_and_not_before() {
+    let settings =
+        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
+    let upstream = Upstream::with_settings("api", settings).unwrap();
+    let holder = begun(&upstream, at(0.0));
+    let [Step::WaitForSlot(mut awaited), Step::WaitForSlot(blocked)] =
+        [(); 2].map(|()| begun(&upstream, at(0.0)).0)
+    else {
+        panic!("the cap did not hold");
+    };
+    let mut poll = || Pin::new(&mut awaited).poll(&mut Context::from_waker(Waker::noop()));
+    let started = Instant::now();
+    blocked.wait(Some(secs(0.01)));
+    assert!(started.elapsed() >= secs(0.01) && poll().is_pending());
+    drop(holder);
+    assert!(poll().is_ready());
+}
+
+#[test]
+fn whatever_is_transient_or_retried_is_evidence() {
+    for failure in
+        [Failure::status(500).with_wanted(false), Failure::of(Kind::Other).with_wanted(true)]
+    {
+        let upstream = Upstream::new("api");
+        (0..20).for_each(|_| _ = once(&upstream, at(0.0), Some(failure)));
+        assert_eq!(once(&upstream, at(0.0), None), Some(Reason::CircuitOpen));
+    }
+}
+
+#[test]
 fn a_429_pauses_everyone_and_a_503_only_its_own_call() {
     for (status, next_try) in [(429, 7.0), (503, 0.0)] {
         let upstream = Upstream::new("api");
@@ -189,7 +222,7 @@ fn a_pause_is_not_waited_out_past_the_policys_limits() {
     let (named, origin) = (Upstream::new("api"), Upstream::for_origin("api"));
     for upstream in [&named, &origin] {
         once(upstream, at(0.0), Some(come_back(429, 100.0)));
-        let late = Script::through(&policy("deadline = 5"), upstream, at(50.0)).run([]);
+        let late = Script::through(&policy("deadline = 50"), upstream, at(50.0)).run([]);
         assert_eq!((late.reason, late.at), (Some(Reason::Deadline), at(50.0)));
     }
     assert_eq!(once(&named, at(0.0), None), Some(Reason::RetryAfterTooLong));

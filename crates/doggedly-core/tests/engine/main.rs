@@ -70,7 +70,7 @@ impl<'a> Script<'a> {
         let mut call = Call::new(self.policy, self.upstream);
         call.set_work(self.work);
         let mut ending = Ending { at: self.start, ..Ending::default() };
-        loop {
+        for _ in 0..10_000 {
             let now = ending.at;
             match call.begin(|| now) {
                 Step::Go => ending.tries.push(now),
@@ -94,5 +94,6 @@ impl<'a> Script<'a> {
                 Next::Stop(reason) => return Ending { reason: Some(reason), ..ending },
             }
         }
+        panic!("the call does not end");
     }
 }

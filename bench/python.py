@@ -179,7 +179,8 @@ async def overhead(table: Table, name: str, plain: Any, retrying: Any) -> None:
 
 async def adapters(table: Table, url: str) -> None:
     def getting(client: Any) -> Any:
-        return lambda: client.get(url)
+        # An adapter sets a timeout where there is none, and the socket calls for one are not its own.
+        return lambda: client.get(url, timeout=5)
 
     def reading(session: aiohttp.ClientSession) -> Any:
         async def get() -> None:

@@ -20,6 +20,8 @@ _CONNECTION_OPTIONS = ("verify", "cert", "trust_env", "http1", "http2", "limits"
 _DEFAULT_TIMEOUTS = dict.fromkeys(("connect", "read", "write", "pool"), 5.0)
 _NO_TIMEOUTS = dict.fromkeys(_DEFAULT_TIMEOUTS)
 _NO_LIMIT = nullcontext()
+# Two of ours and three of the client's; more if another transport wraps this one.
+_FRAMES_BELOW_SEND = 5
 
 
 class _Retrying:
@@ -97,7 +99,10 @@ def _report_error(error: Exception, response: Any, call: Call) -> None:
 
 def _caller_streams() -> bool:
     """httpx does not tell a transport whether the body will be streamed, but `send` knows."""
-    frame: FrameType | None = sys._getframe(1)
+    try:
+        frame: FrameType | None = sys._getframe(_FRAMES_BELOW_SEND)
+    except ValueError:
+        return True
     while frame:
         if frame.f_code.co_name == "send" and "follow_redirects" in frame.f_code.co_varnames:
             return bool(frame.f_locals.get("stream", True))

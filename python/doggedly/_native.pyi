@@ -75,6 +75,7 @@ class Observation:
         sent: bool | None = None,
         after: Duration | None = None,
         asked: bool = False,
+        hidden: bool = False,
         method: str | None = None,
         key: str | None = None,
         spent_body: bool = False,

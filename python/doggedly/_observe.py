@@ -108,6 +108,7 @@ _RULES: dict[str, Rule] = {
     "builtins.ConnectionError": _CONNECTION,
     "builtins.TimeoutError": _READ_TIMEOUT,
     "builtins.OSError": _os_error,
+    "builtins.BaseExceptionGroup": lambda group: _OTHER,
     # A programming error is one whatever it was raised from.
     "builtins.ArithmeticError": _OTHER,
     "builtins.AssertionError": _OTHER,
@@ -222,10 +223,17 @@ def observe(error: BaseException, key_header: str | None = None) -> Observation:
     """All that the engine needs to know of an error."""
     chain = _trace.causes(error)
     finding = _cause(chain)
+    requests = _trace.requests(chain)
+    if not requests and not isinstance(error, Again) and (hidden := _trace.replaced(error)):
+        # The caller's own error is not retried for what it hides, but `on` must not repeat a POST.
+        hidden_chain = _trace.causes(hidden)
+        if any(request[0] in _trace.WITH_EFFECT for request in _trace.requests(hidden_chain)):
+            requests = _trace.requests(hidden_chain)
+            finding = _cause(hidden_chain) | {"hidden": finding.get("kind") == "other"}
     if isinstance(error, Again):
         sent = finding.get("sent")
         finding = {"kind": error.kind, "after": error.after, "asked": True, "sent": sent}
-    if requests := _trace.requests(chain):
+    if requests:
         method, headers, body = requests[0]
         finding |= {
             "method": method,

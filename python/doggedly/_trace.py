@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 # The flags of a code object, which `inspect` names but is slow to import.
 GENERATOR, COROUTINE, ASYNC_GENERATOR = 0x20, 0x80, 0x200
 
+# Where several requests could be the one at fault, these are put first, for the engine to judge.
+WITH_EFFECT = ("POST", "PATCH", "COMMIT")
+
 _SAME_AS = {
     "httpx2": "httpx",
     "httpcore2": "httpcore",
@@ -84,6 +87,17 @@ def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]
         traceback = traceback.tb_next
 
 
+def replaced(error: BaseException) -> BaseException | None:
+    """The error that this one was raised in place of, without `from`, by a function it has passed."""
+    handled, traceback = error.__context__, error.__traceback__
+    caught_in = handled and handled.__traceback__ and handled.__traceback__.tb_frame
+    while traceback:
+        if traceback.tb_frame is caught_in:
+            return handled
+        traceback = traceback.tb_next
+    return None
+
+
 def release_locals(error: BaseException) -> None:
     """Frees the variables of the functions that an error has ended. Its traceback stays whole."""
     traceback = error.__traceback__
@@ -136,6 +150,10 @@ def requests(chain: list[BaseException]) -> list[Request]:
                 found += _if_present(read, frame.f_locals)
         if read := _REQUEST_IN_ERROR.get(package(type(link).__module__)):
             found += _if_present(read, link)
+        if "BaseExceptionGroup" in (base.__name__ for base in type(link).__mro__):
+            members = getattr(link, "exceptions", ())
+            side_by_side = [request for member in members for request in requests(causes(member))]
+            found += sorted(side_by_side, key=lambda request: request[0] not in WITH_EFFECT)
     return found
 
 

@@ -67,7 +67,9 @@ def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> C
     return retry
 
 
-def _refuse_hidden_retry(request: ClientRequest, failed: ClientRequest, error: BaseException) -> None:
+def _refuse_hidden_retry(
+    request: ClientRequest, failed: ClientRequest, error: BaseException
+) -> None:
     _given_up.set(None)
     # One timer serves all that a single `session.request` sends.
     if request._timer is failed._timer and request is not failed:

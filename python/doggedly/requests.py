@@ -60,8 +60,8 @@ class Adapter(HTTPAdapter):
             request = request.copy()
             request.headers[key[0]] = key[1]
         body = request.body
-        start = _position(body)
-        if start is None and not isinstance(body, _IN_MEMORY):
+        start = None
+        if not isinstance(body, _IN_MEMORY) and (start := _position(body)) is None:
             call.cannot_replay()
         try:
             while call.wait():
@@ -110,8 +110,6 @@ _IN_MEMORY: tuple[type, ...] = (type(None), bytes, str, bytearray, memoryview)
 
 def _position(body: Any) -> int | None:
     """Where a body that can be rewound starts."""
-    if isinstance(body, _IN_MEMORY):
-        return None
     try:
         position: int = body.tell()
         body.seek(position)
@@ -144,7 +142,8 @@ def _with_timeouts(
         return request, limits
     # urllib3 sends a body under the connect timeout, which for bytes bounds the whole upload. A
     # timeout that the caller never set must not end an upload that is merely long.
-    if isinstance(body, _IN_MEMORY):
+    # How text beyond ASCII is encoded depends on urllib3's version, so that is left to it.
+    if isinstance(body, _IN_MEMORY) and (not isinstance(body, str) or body.isascii()):
         request = request.copy()
         vars(request)["body"] = io.BytesIO(body.encode() if isinstance(body, str) else body)
     return request, (max(limits), limits[1])
@@ -155,7 +154,7 @@ def _is_done(response: requests.Response, stream: bool, call: Call) -> bool:
     status, headers = response.status_code, response.headers.lower_items()
     fails = call.is_failure(status)
     # The session reads a redirect's body itself, and forgives a broken one.
-    buffered = not stream and not response.is_redirect
+    buffered = not stream and not (300 <= status < 400 and response.is_redirect)
     try:
         body = _read(response, call) if buffered else _peek(response, call) if fails else b""
     except Exception as error:

@@ -9,6 +9,7 @@ import ssl
 from contextlib import closing
 
 import anthropic
+import anyio
 import httpx
 import openai
 import pytest
@@ -92,6 +93,48 @@ def test_the_method_is_found_under_http_client_and_the_callers_own_error(flaky, 
                 raise RuntimeError("the API failed") from error
 
     assert judge(send)[:2] == ("connection", reason)
+
+
+@pytest.mark.parametrize(
+    ("reply", "on", "reason", "requests_made"),
+    [
+        ("hang_up", RuntimeError, "unsafe", 1),
+        (429, RuntimeError, "attempts", 2),
+        (429, None, "permanent", 1),
+    ],
+)
+def test_an_error_raised_in_place_of_a_posts_does_not_hide_it(
+    flaky, reply, on, reason, requests_made
+):
+    url = flaky.script(reply)
+
+    def pay():
+        try:
+            requests.post(url).raise_for_status()
+        except requests.RequestException:
+            raise RuntimeError("the payment failed") from None
+
+    assert judge(pay, on=on)[1] == reason
+    assert len(flaky.seen(url)) == requests_made
+
+
+def test_the_error_that_the_caller_is_handling_is_no_part_of_the_call(flaky):
+    try:
+        requests.post(flaky.script("hang_up"))
+    except requests.ConnectionError:
+        assert judge(Script(ConnectionError))[1] == "attempts"
+    else:
+        pytest.fail("the POST should have been dropped")
+
+
+def test_a_post_is_found_in_a_group_of_errors(flaky):
+    url = flaky.script("hang_up")
+
+    async def in_a_task_group():
+        async with httpx.AsyncClient() as client, anyio.create_task_group() as tasks:
+            tasks.start_soon(client.post, url)
+
+    assert judge(lambda: anyio.run(in_a_task_group), on=Exception)[1] == "unsafe"
 
 
 def ask_openai(url):

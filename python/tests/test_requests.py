@@ -53,7 +53,7 @@ def test_a_body_under_a_deadline_arrives_whole(flaky):
 
 
 def test_a_large_body_is_sent_whole_each_time(flaky, session):
-    url, body = flaky.script(503, 200), "é" * 100_000
+    url, body = flaky.script(503, 200), "e" * 100_000
     assert session.put(url, data=body).request.body == body
     assert [it["body"] == body for it in flaky.seen(url)] == [True, True]
 

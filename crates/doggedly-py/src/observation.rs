@@ -33,7 +33,7 @@ impl Observation {
     #[new]
     #[pyo3(signature = (
         *, kind=None, status=None, headers=None, body=None, postgres=None, mysql=None, sqlite=None,
-        sent=None, after=None, asked=false, method=None, key=None, spent_body=false,
+        sent=None, after=None, asked=false, hidden=false, method=None, key=None, spent_body=false,
         delivered=false, gave_up=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
@@ -48,6 +48,7 @@ impl Observation {
         sent: Option<bool>,
         after: Option<&Bound<'_, PyAny>>,
         asked: bool,
+        hidden: bool,
         method: Option<&str>,
         key: Option<String>,
         spent_body: bool,
@@ -74,7 +75,7 @@ impl Observation {
         if let Some(after) = after {
             failure.hints.retry_after = Some(duration("after", after)?);
         }
-        failure.wanted = asked.then_some(true);
+        failure.wanted = (asked || hidden).then_some(asked);
         failure.work = method.map(Work::request);
         failure.after_delivery = delivered;
         let gave_up = gave_up
@@ -106,7 +107,11 @@ impl Observation {
         failure.gave_up = (self.gave_up)
             .filter(|(reason, _, at)| *at >= started && *reason != Reason::Permanent)
             .map(|(reason, ..)| reason);
-        failure.wanted = failure.wanted.filter(|_| failure.gave_up.is_none()).or(wanted);
+        failure.wanted = match failure.wanted {
+            Some(true) if failure.gave_up.is_none() => Some(true),
+            Some(false) => wanted.or(Some(false)),
+            _ => wanted,
+        };
         let mut work = failure.work.unwrap_or_default();
         work.keyed = self.key.is_some();
         work.replayable =
@@ -115,11 +120,12 @@ impl Observation {
     }
 }
 
-/// Whether an exception has a cause, attributes, or a frame that may belong to a client library.
+/// Whether an exception has a cause, a context, attributes, or a frame that may belong to a client library.
 fn has_more_to_tell(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
     static WATCHED: Imported = Imported::new("doggedly._trace", "WATCHED");
     let py = error.py();
     if !error.getattr(intern!(py, "__cause__"))?.is_none()
+        || !error.getattr(intern!(py, "__context__"))?.is_none()
         || !error.getattr(intern!(py, "__dict__"))?.cast::<PyDict>()?.is_empty()
     {
         return Ok(true);

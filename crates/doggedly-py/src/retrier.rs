@@ -335,10 +335,13 @@ fn checked<'py>(option: &str, value: Bound<'py, PyAny>) -> PyResult<Bound<'py, P
 
 /// The scheme, host and port of a URL that a client has already normalised.
 fn origin(url: &str) -> std::borrow::Cow<'_, str> {
-    let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
+    let Some(slash) = url.bytes().position(|byte| byte == b'/') else {
+        return url.into();
+    };
+    let (scheme, rest) = (&url[..slash], url[slash..].trim_start_matches('/'));
     let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
     match authority.rsplit_once('@') {
-        Some((_, host)) => format!("{scheme}://{host}").into(),
+        Some((_, host)) => format!("{scheme}//{host}").into(),
         None => url[..url.len() - rest.len() + authority.len()].into(),
     }
 }

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
+use bytes::Bytes;
 use doggedly::clock;
 use doggedly_core::{Hints, Kind, Policy, Rate, Reason, Sent, Tick};
 
@@ -24,6 +25,7 @@ use super::writer::Round;
 use super::{Ended, Fate, Handler, Outcome, Status};
 use crate::counts::Counts;
 use crate::error::StoreError;
+use crate::job::Job;
 use crate::scheduler::{self, Action, Halt, Judged, LaneId, Limits, Scheduler};
 use crate::store::{Change, Claim, Claimed, Commit, LEASE, Lane, News, Pick, Slots};
 
@@ -60,7 +62,7 @@ pub(super) struct Run<'a, H: Handler> {
     scheduler: Scheduler<Ours>,
     lanes: Lanes,
     quota: Option<Quota>,
-    appetite: Option<Appetite>,
+    appetite: Appetite,
 
     /// The next round's commit, claims and reservations.
     commit: Commit,
@@ -96,7 +98,7 @@ impl<'a, H: Handler> Run<'a, H> {
         Self {
             handler,
             scheduler: Scheduler::new(terms.policy.clone(), limits, clock::rng().u64(..)),
-            appetite: terms.shared.then(|| Appetite::new(limits.concurrency.get() as usize)),
+            appetite: Appetite::new(limits.concurrency.get() as usize, terms.shared),
             terms,
             lanes: Lanes::default(),
             quota: limit.map(Quota::new),
@@ -121,7 +123,7 @@ impl<'a, H: Handler> Run<'a, H> {
 
     /// Carries out all that the scheduler has to say.
     pub fn act(&mut self, now: Tick) {
-        if let Some(jobs) = self.appetite.as_mut().and_then(|appetite| appetite.review(now)) {
+        if let Some(jobs) = self.appetite.review(now) {
             self.scheduler.set_buffer(jobs);
         }
         self.wake_at = loop {
@@ -183,6 +185,7 @@ impl<'a, H: Handler> Run<'a, H> {
 
     pub fn claimed(&mut self, claim: Claim, claimed: Claimed, now: Tick) {
         let (lane, count) = (claim.lane as LaneId, claimed.jobs.len());
+        self.appetite.count_claim(count, claimed.jobs.iter().map(|job| job.payload.len()).sum());
         let mut next_due = match claimed.more_fresh {
             true => Tick::ZERO,
             false => claimed.next_due.unwrap_or(Tick::NEVER),
@@ -247,7 +250,7 @@ impl<'a, H: Handler> Run<'a, H> {
                 self.commit.starts.push((job.data.key.job, held::in_flight(job)));
                 self.commit.sync |= !job.work.is_idempotent(&self.terms.policy);
                 self.commit.tally.requests += 1;
-                self.appetite.iter_mut().for_each(Appetite::count_start);
+                self.appetite.count_start();
                 self.awaiting.starts.push((attempt, ready));
                 true
             }
@@ -318,14 +321,7 @@ impl<'a, H: Handler> Run<'a, H> {
         }
     }
 
-    fn moved(
-        &mut self,
-        attempt: Try,
-        resume: bytes::Bytes,
-        lane: String,
-        hints: &Hints,
-        now: Tick,
-    ) {
+    fn moved(&mut self, attempt: Try, resume: Bytes, lane: String, hints: &Hints, now: Tick) {
         let mut job = self.scheduler.moved(attempt, hints, now);
         job.data.job.resume = Some(resume);
         job.work = self.handler.work(&job.data.job);
@@ -368,6 +364,14 @@ impl<'a, H: Handler> Run<'a, H> {
 
     /// Stores a job that is still pending, and hands it back to the scheduler.
     fn keep(&mut self, mut job: Held, now: Tick) {
+        let Job { id, payload, .. } = &mut job.data.job;
+        if self.quota.is_none() && !Appetite::has_room(self.scheduler.waiting(), payload.len()) {
+            self.scheduler.open(job.lane, job.due);
+            self.shelved += 1;
+            return self.store_waiting(&mut job, false);
+        }
+        // The jobs of one claim share an allocation, which this one must not keep alive.
+        (*id, *payload) = (Bytes::copy_from_slice(id), Bytes::copy_from_slice(payload));
         self.store_waiting(&mut job, true);
         self.scheduler.put_back(job, now);
     }

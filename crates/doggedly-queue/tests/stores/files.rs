@@ -98,6 +98,13 @@ fn inspecting_creates_nothing() {
 }
 
 #[test]
+fn a_first_load_that_fails_leaves_no_file() {
+    let place = Place::file();
+    load(&place.open(), ["a", "a"]).unwrap_err();
+    assert!(files(&place).is_empty());
+}
+
+#[test]
 fn many_may_create_one_queue_at_once() {
     for _ in 0..5 {
         let place = Place::file();

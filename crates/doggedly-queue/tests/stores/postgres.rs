@@ -192,6 +192,14 @@ fn another_input_is_refused_while_workers_run() {
 }
 
 #[test]
+fn a_worker_whose_input_was_replaced_before_it_began_sends_nothing() {
+    let (place, handler) = (Place::postgres(), always_done());
+    let (first, _second) = (place.loaded(["a"]), place.loaded(["b"]));
+    let error = block_on(first.work(&handler, options(1, &[]), &Control::default())).unwrap_err();
+    assert!(matches!(error, StoreError::Running { .. }) && handler.tried().is_empty());
+}
+
+#[test]
 fn a_newer_or_foreign_schema_is_refused() {
     let server = Server::shared();
     assert!(matches!(

@@ -303,9 +303,12 @@ fn thousands_of_lanes_are_all_found(place: Place) {
 }
 
 fn large_payloads_are_claimed_a_few_at_a_time(place: Place) {
-    let rows: Vec<_> = (0..12).map(|n| format!("job{n};{}", "x".repeat(1 << 20))).collect();
+    let rows: Vec<_> = (0..24).map(|n| format!("job{n};{}", "x".repeat(1 << 20))).collect();
     let batch = place.loaded(&rows);
-    always_done().finish(&batch, options(4, &[]));
+    // Later than any first try, so that more jobs wait than fit in memory.
+    let flaky =
+        script(|try_| if try_.number == 1 { failure(Failure::unmet()) } else { done(try_) });
+    assert_eq!(flaky.finish(&batch, options(4, &[("wait", "1s")])).counts.recovered, 24);
     assert!(results(&batch, Order::Input).into_iter().map(|(_, result)| result).eq(rows));
 }
 

@@ -147,10 +147,16 @@ impl Lease {
 
 impl Tables<'_> {
     /// Also says whether this worker is the only living one, and so begins a new run.
-    pub(super) fn join(self, name: &str) -> Outcome<(Lease, bool)> {
+    /// `check` runs while nobody can load the batch.
+    pub(super) fn join(
+        self,
+        name: &str,
+        check: impl FnOnce() -> Outcome<()>,
+    ) -> Outcome<(Lease, bool)> {
         let Self { db, n } = self;
         let (worker, alone) = db.transaction(|| {
             schema::lock_batch(db, name)?;
+            check()?;
             let living =
                 "SELECT FROM doggedly.workers WHERE batch = $1 AND expires > clock_timestamp()";
             let alone = db.row(living, &[&n])?.is_none();

@@ -13,15 +13,15 @@ use crate::counts::Tally;
 use crate::error::StoreError;
 use crate::load::{Input, Load, Loaded};
 
-/// Returns the batch's number too. Workers that start together load one after the other, and all
-/// but the first find nothing to change.
+/// Returns the batch's number and its [input](Tables::input) too. Workers that start together load
+/// one after the other, and all but the first find nothing to change.
 pub(super) fn run(
     db: &Session,
     place: &str,
     name: &str,
     load: &Load,
     input: &mut Input,
-) -> Outcome<(i64, Loaded)> {
+) -> Outcome<(i64, Vec<u8>, Loaded)> {
     let running = || StoreError::Running { place: place.into(), name: name.into() }.into();
     db.bulk(|| {
         schema::lock_batch(db, name)?;
@@ -51,11 +51,19 @@ pub(super) fn run(
             "UPDATE doggedly.batches SET meta = $1, digests = $2 WHERE number = $3",
             &[&load.meta.as_bytes(), &input.digests(), &tables.n],
         )?;
-        Ok((tables.n, loaded))
+        Ok((tables.n, tables.input()?, loaded))
     })
 }
 
 impl Tables<'_> {
+    /// Changes with the batch's rows, and with every fresh start.
+    pub(super) fn input(self) -> Outcome<Vec<u8>> {
+        self.db.value(
+            "SELECT sha256(salt || digests) FROM doggedly.batches WHERE number = $1",
+            &[&self.n],
+        )
+    }
+
     /// Watches the leases until one is renewed or all have run out, and then ends those.
     fn has_living_workers(self) -> Outcome<bool> {
         let latest = || {

@@ -38,6 +38,8 @@ pub(super) struct Postgres {
     name: String,
     /// The batch's number, once it exists.
     number: Option<i64>,
+    /// Identifies the input that this handle loaded, which another may replace before it joins.
+    input: Option<Vec<u8>>,
     lease: Option<Lease>,
 }
 
@@ -166,7 +168,7 @@ impl Postgres {
                 };
                 Ok((name, tables.map(|tables| tables.n)))
             })?;
-            Ok(Self { link, place: place.clone(), name, number, lease: None })
+            Ok(Self { link, place: place.clone(), name, number, input: None, lease: None })
         };
         open().map_err(|fault: link::Fault| fault.at(&place))
     }
@@ -215,10 +217,10 @@ impl Store for Postgres {
     }
 
     fn load(&mut self, load: &Load, input: &mut Input) -> Result<Loaded> {
-        let (number, loaded) = (self.link.checked(PATIENCE))
+        let (number, input, loaded) = (self.link.checked(PATIENCE))
             .and_then(|db| load::run(db, &self.place, &self.name, load, input))
             .map_err(|fault| fault.at(&self.place))?;
-        self.number = Some(number);
+        (self.number, self.input) = (Some(number), Some(input));
         Ok(loaded)
     }
 
@@ -257,8 +259,17 @@ impl Store for Postgres {
         if self.lease.is_some() {
             return Err(StoreError::InUse { place: format!("this connection to {}", self.place) });
         }
-        let name = self.name.clone();
-        let joined = self.repeatable(|tables| tables.join(&name).map(Some))?;
+        let (name, place, input) = (self.name.clone(), self.place.clone(), self.input.clone());
+        let joined = self.repeatable(|tables| {
+            tables
+                .join(&name, || match &input {
+                    Some(ours) if *ours != tables.input()? => {
+                        Err(StoreError::Running { place: place.clone(), name: name.clone() }.into())
+                    }
+                    _ => Ok(()),
+                })
+                .map(Some)
+        })?;
         Ok(joined.is_none_or(|(lease, alone)| {
             self.lease = Some(lease);
             alone

@@ -15,6 +15,8 @@ use crate::store::{Commit, fork};
 
 /// About how much the log grows before it is moved.
 const EVERY_BYTES: usize = 12 << 20;
+/// Beyond this the disk is not keeping up, and the worker waits for it.
+const MOST_BYTES: usize = 48 << 20;
 /// The pages that every commit writes, whatever it holds.
 const COMMIT_BYTES: usize = 16 << 10;
 const CHANGE_BYTES: usize = 64;
@@ -33,7 +35,7 @@ impl Checkpoints {
     pub fn before_commit(&mut self, db: &Connection, path: &Path, commit: &Commit) -> Outcome<()> {
         self.grown +=
             COMMIT_BYTES + commit.changes.len() * CHANGE_BYTES + commit.tally.result_bytes as usize;
-        if self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
+        if self.thread.as_ref().is_some_and(|thread| thread.is_finished() || self.grown >= MOST_BYTES) {
             self.wait()?;
             self.grown = 0;
             pass(db)?;
@@ -88,10 +90,10 @@ fn pass(db: &Connection) -> rusqlite::Result<i64> {
     db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| row.get(1))
 }
 
-/// Syncs the file, which SQLite would leave to the last pass. That one still syncs, so this is
-/// for speed alone. A handle of our own will not do: closing it would drop SQLite's locks.
+/// Syncs the file, which SQLite would leave to the last pass. A handle of our own will not do:
+/// closing it would drop SQLite's locks.
 #[expect(unsafe_code, reason = "rusqlite has no call for it")]
-fn flush(db: &Connection) -> rusqlite::Result<()> {
+pub(super) fn flush(db: &Connection) -> rusqlite::Result<()> {
     let mut file: *mut ffi::sqlite3_file = std::ptr::null_mut();
     // SAFETY: the connection is open and used by this thread alone. FILE_POINTER stores a pointer
     // to its file, which lives as long as it does, and whose methods are null or valid.

@@ -131,6 +131,8 @@ pub(super) struct RunLock {
     file: File,
     /// `None` in a forked child, whose lock this is not.
     path: Option<PathBuf>,
+    /// A file to remove before the lock is let go.
+    pub also_remove: Option<PathBuf>,
 }
 
 impl RunLock {
@@ -151,7 +153,9 @@ impl RunLock {
                 Err(TryLockError::Error(error)) => return Err(error.into()),
                 // The last holder may have removed the file since we opened it.
                 Ok(()) if is_at(&file, path.as_ref())? => {
-                    return Ok(Self { file, path: Some(path.into()) });
+                    let lock = Self { file, path: Some(path.into()), also_remove: None };
+                    // It may have removed the database too.
+                    return Ok(fs::metadata(database).map(|_| lock)?);
                 }
                 Ok(()) => {}
             }
@@ -169,8 +173,10 @@ fn is_at(file: &File, path: &Path) -> io::Result<bool> {
 impl Drop for RunLock {
     fn drop(&mut self) {
         let Some(path) = &self.path else { return };
-        // A lock file that stays behind does no harm.
-        let _ = fs::remove_file(path);
+        for path in self.also_remove.iter().chain([path]) {
+            // Neither does harm if it stays behind.
+            let _ = fs::remove_file(path);
+        }
         // Closing is not enough while a forked child has a copy of the handle.
         let _ = self.file.unlock();
     }

@@ -43,6 +43,10 @@ pub(super) struct Sqlite {
     cursors: Cursors,
     flight: Flight,
     syncing: bool,
+    /// A new file's header is not synced until it matters: without it, the log would be discarded.
+    header_synced: bool,
+    /// This run made the file, and so removes it again if it loads nothing.
+    created: bool,
     working: bool,
     /// A batch holds the whole file for as long as it is open.
     file_lock: Option<RunLock>,
@@ -291,6 +295,7 @@ impl Sqlite {
 
     fn open_at(path: Option<&Path>, place: &str, purpose: Purpose<'_>) -> Outcome<Self> {
         let mut file_lock = None;
+        let created = path.is_some_and(|path| !path.exists());
         let db = match path {
             None => file::open_temporary()?,
             Some(path) => {
@@ -329,6 +334,8 @@ impl Sqlite {
             cursors: Cursors::default(),
             flight: Flight::default(),
             syncing: false,
+            header_synced: false,
+            created,
             working: false,
             file_lock,
             queue_lock: None,
@@ -356,11 +363,27 @@ impl Sqlite {
 
     fn set_syncing(&mut self, sync: bool) -> Result<()> {
         if sync != self.syncing && self.path.is_some() {
+            if !self.header_synced {
+                self.read(|tables| Ok(checkpoint::flush(tables.db)?))?;
+                self.header_synced = true;
+            }
             let level = if sync { "FULL" } else { "NORMAL" };
             self.read(|tables| Ok(tables.db.pragma_update(None, "synchronous", level)?))?;
             self.syncing = sync;
         }
         Ok(())
+    }
+}
+
+impl Drop for Sqlite {
+    fn drop(&mut self) {
+        let is_empty =
+            || self.db.query_row("SELECT count(*) = 0 FROM batches", [], |row| row.get(0));
+        if let (true, None, Some(lock)) = (self.created, self.number, &mut self.file_lock)
+            && is_empty().unwrap_or(false)
+        {
+            lock.also_remove = self.path.take();
+        }
     }
 }
 

@@ -70,6 +70,7 @@ pub struct Call<P = Policy, U: Borrow<Upstream> = Upstream> {
     ticket: Option<Ticket>,
     booked: Option<Tick>,
     paid_retries: u32,
+    waited_for_slot: bool,
 }
 
 impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
@@ -85,6 +86,7 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
             ticket: None,
             booked: None,
             paid_retries: 0,
+            waited_for_slot: false,
         }
     }
 
@@ -148,14 +150,14 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
             self.within(now() + deadline);
         }
         if self.deadline != Tick::NEVER && now() >= self.deadline {
-            return Step::Stop(Reason::Deadline);
+            return self.give_up(Reason::Deadline);
         }
         if let Err(reason) = self.progress.check_resend(self.policy.borrow(), self.work, now) {
-            return Step::Stop(reason);
+            return self.give_up(reason);
         }
         if let (Some(upstream), None) = (&self.upstream, self.ticket) {
             match upstream.borrow().admit(now, self.booked.take()) {
-                Ok(ticket) => self.ticket = Some(ticket),
+                Ok(ticket) => (self.ticket, self.waited_for_slot) = (Some(ticket), false),
                 Err(refusal) => match self.refused(refusal, now()) {
                     Step::Go => {}
                     step => return step,
@@ -167,9 +169,18 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
     }
 
     #[cold]
+    fn give_up(&mut self, reason: Reason) -> Step {
+        self.leave_line();
+        Step::Stop(reason)
+    }
+
+    #[cold]
     fn refused(&mut self, refusal: Refusal, now: Tick) -> Step {
         let until = match refusal {
-            Refusal::Full(freed) => return Step::WaitForSlot(SlotFreed(freed)),
+            Refusal::Full(freed) => {
+                self.waited_for_slot = true;
+                return Step::WaitForSlot(SlotFreed(freed));
+            }
             Refusal::Booked(slot) => *self.booked.insert(slot),
             Refusal::Held(Hold { by: Guard::Breaker, .. }) => {
                 return Step::Stop(Reason::CircuitOpen);
@@ -180,17 +191,22 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
             Refusal::Held(Hold { by: Guard::Pause | Guard::Allowance, until })
                 if until - now > self.policy().max_retry_after() =>
             {
-                let must_not_refuse = self.progress.attempts == 0
-                    && self.upstream().is_some_and(Upstream::is_implicit);
-                return if must_not_refuse {
-                    Step::Go
-                } else {
-                    Step::Stop(Reason::RetryAfterTooLong)
-                };
+                return self.stop_for_guard(Reason::RetryAfterTooLong);
             }
             Refusal::Held(hold) => hold.until,
         };
-        if until < self.deadline { Step::WaitUntil(until) } else { Step::Stop(Reason::Deadline) }
+        if until < self.deadline {
+            Step::WaitUntil(until)
+        } else {
+            self.stop_for_guard(Reason::Deadline)
+        }
+    }
+
+    /// Guards that nobody asked for never refuse a first try.
+    fn stop_for_guard(&mut self, reason: Reason) -> Step {
+        self.booked = None;
+        let unasked = self.upstream().is_some_and(Upstream::is_implicit);
+        if unasked && self.progress.attempts == 0 { Step::Go } else { Step::Stop(reason) }
     }
 
     /// Reports that the try succeeded.
@@ -248,9 +264,20 @@ fn clear_retry(guards: &mut Guards, verdict: &Verdict, now: Tick) -> Result<u32,
     }
 }
 
+impl<P, U: Borrow<Upstream>> Call<P, U> {
+    #[inline]
+    fn leave_line(&mut self) {
+        if let (Some(upstream), true) = (&self.upstream, std::mem::take(&mut self.waited_for_slot))
+        {
+            upstream.borrow().pass_on_seat();
+        }
+    }
+}
+
 impl<P, U: Borrow<Upstream>> Drop for Call<P, U> {
     #[inline]
     fn drop(&mut self) {
+        self.leave_line();
         if let (Some(upstream), Some(ticket)) = (&self.upstream, self.ticket) {
             upstream.borrow().release(|guards| guards.abandon(ticket));
         }

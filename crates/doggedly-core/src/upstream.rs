@@ -228,6 +228,11 @@ impl Upstream {
             .map(drop)
     }
 
+    /// Wakes another waiter in place of one that may have been woken, and has given up.
+    pub(crate) fn pass_on_seat(&self) {
+        self.0.slot_freed.notify_additional(1);
+    }
+
     #[inline]
     fn leave_seat(&self) {
         if self.0.settings.concurrency.is_some() {

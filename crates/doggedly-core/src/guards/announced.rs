@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::LONGEST_PAUSE;
 use crate::{Allowance, Tick};
 
 /// After a reset one try goes ahead to ask for the new allowance. If it hangs, another follows.
@@ -33,7 +34,7 @@ impl Announced {
             (_, Some(heard)) => {
                 *known = Some(Self {
                     remaining: heard.remaining,
-                    reset: now + heard.reset,
+                    reset: now + heard.reset.min(LONGEST_PAUSE),
                     heard_at: latest,
                 })
             }

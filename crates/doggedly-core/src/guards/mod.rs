@@ -96,6 +96,8 @@ pub enum Guard {
 pub struct Guards {
     budget: Budget,
     breaker: Option<Breaker>,
+    /// There is a breaker only while it has been opened by hand.
+    makeshift_breaker: bool,
     pacer: Pacer,
     ramp: Option<Ramp>,
     announced: Option<Announced>,
@@ -113,6 +115,7 @@ impl Guards {
         Self {
             budget: Budget::new(100, 200),
             breaker: breaker.map(Breaker::new),
+            makeshift_breaker: breaker.is_none(),
             pacer: Pacer::default(),
             ramp: None,
             announced: None,
@@ -295,6 +298,7 @@ impl Guards {
 
     /// Closes the breaker and forgets past failures.
     pub fn close(&mut self) {
+        self.breaker.take_if(|_| self.makeshift_breaker);
         if let Some(breaker) = &mut self.breaker {
             breaker.set(None, self.latest);
         }

@@ -181,8 +181,8 @@ fn a_waiter_is_woken_by_a_freed_slot_and_not_before() {
         UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
     let upstream = Upstream::with_settings("api", settings).unwrap();
     let holder = begun(&upstream, at(0.0));
-    let [Step::WaitForSlot(mut awaited), Step::WaitForSlot(blocked)] =
-        [(); 2].map(|()| begun(&upstream, at(0.0)).0)
+    let [(Step::WaitForSlot(mut awaited), _first), (Step::WaitForSlot(blocked), _second)] =
+        [(); 2].map(|()| begun(&upstream, at(0.0)))
     else {
         panic!("the cap did not hold");
     };
@@ -192,6 +192,37 @@ fn a_waiter_is_woken_by_a_freed_slot_and_not_before() {
     assert!(started.elapsed() >= secs(0.01) && poll().is_pending());
     drop(holder);
     assert!(poll().is_ready());
+}
+
+#[test]
+fn a_waiter_that_gives_up_passes_its_turn_on() {
+    let settings =
+        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
+    let upstream = Upstream::with_settings("api", settings).unwrap();
+    let holder = begun(&upstream, at(0.0));
+    let mut waiters = [(); 3].map(|()| begun(&upstream, at(0.0)));
+    drop(holder);
+    for (index, (step, call)) in waiters.iter_mut().enumerate() {
+        let Step::WaitForSlot(freed) = step else { panic!("the cap did not hold") };
+        assert!(Pin::new(freed).poll(&mut Context::from_waker(Waker::noop())).is_ready());
+        if index == 0 {
+            call.within(at(1.0));
+            assert!(matches!(call.begin(|| at(1.0)), Step::Stop(Reason::Deadline)));
+        } else {
+            *call = Call::new(Policy::default(), None);
+        }
+    }
+}
+
+#[test]
+fn closing_by_hand_leaves_no_breaker_where_there_was_none() {
+    let origin = Upstream::for_origin("api");
+    origin.open();
+    assert_eq!(once(&origin, at(0.0), None), Some(Reason::CircuitOpen));
+    origin.close();
+    (0..50).for_each(|_| {
+        assert_eq!(once(&origin, at(0.0), Some(Failure::status(500))), Some(Reason::Attempts))
+    });
 }
 
 #[test]
@@ -219,11 +250,12 @@ fn a_429_pauses_everyone_and_a_503_only_its_own_call() {
 
 #[test]
 fn a_pause_is_not_waited_out_past_the_policys_limits() {
-    let (named, origin) = (Upstream::new("api"), Upstream::for_origin("api"));
+    let (named, origin) = (Upstream::new("named"), Upstream::for_origin("origin"));
     for upstream in [&named, &origin] {
         once(upstream, at(0.0), Some(come_back(429, 100.0)));
         let late = Script::through(&policy("deadline = 50"), upstream, at(50.0)).run([]);
-        assert_eq!((late.reason, late.at), (Some(Reason::Deadline), at(50.0)));
+        let stops = (upstream.name() == "named").then_some(Reason::Deadline);
+        assert_eq!((late.reason, late.at), (stops, at(50.0)));
     }
     assert_eq!(once(&named, at(0.0), None), Some(Reason::RetryAfterTooLong));
     assert_eq!(

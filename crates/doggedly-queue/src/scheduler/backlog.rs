@@ -109,6 +109,17 @@ impl<T> Backlog<T> {
         self.waiting.insert((job.due, self.arrivals), job);
     }
 
+    /// Puts a job that has no failure behind it first in line, or first among the probes. It is
+    /// handed back if `most` are in line already.
+    pub fn go_on(&mut self, job: Job<T>, as_probe: bool, most: usize) -> Option<Job<T>> {
+        match as_probe {
+            true => self.reserve.push_front(job),
+            false if self.untried.len() < most => self.untried.push_front(job),
+            false => return Some(job),
+        }
+        None
+    }
+
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }

@@ -17,10 +17,14 @@ const FEWEST_FAILURES: u32 = 5;
 /// How long to keep up hope where nothing suggests that waiting will help.
 const SHORT_PATIENCE: Duration = Duration::from_secs(15);
 
+/// A failure speaks for the upstream's state for this long.
+const STILL_FAILING: Duration = Duration::from_secs(5);
+
 /// A stretch of time over which too many tries have failed.
 #[derive(Clone, Copy, Debug)]
 struct Spell {
     since: Tick,
+    latest: Tick,
     tries: u32,
     failures: u32,
 }
@@ -29,6 +33,8 @@ struct Spell {
 pub(super) struct Health {
     pub successes: u64,
     successes_in_a_row: u32,
+    /// The first failure since the last success.
+    failing_since: Option<Tick>,
     reached: bool,
     last_failure: Option<(Kind, Option<u16>)>,
     /// The last failure says by itself that the whole upstream is down.
@@ -48,6 +54,11 @@ pub(super) struct Health {
 impl Health {
     pub fn succeeded(&mut self, limits: &Limits) {
         self.successes += 1;
+        self.failing_since = None;
+        // A limit that lets anything through is only a limit.
+        if matches!(self.last_failure, Some((Kind::Throttled, _))) && self.successes_in_a_row == 0 {
+            self.spell = None;
+        }
         self.successes_in_a_row = self.successes_in_a_row.saturating_add(1);
         (self.reached, self.resigned, self.streak, self.failed_witnesses) = (true, false, 0, 0);
         if self.successes_in_a_row >= ALL_CLEAR {
@@ -69,7 +80,18 @@ impl Health {
         (self.streak, self.failed_witnesses) = (0, 0);
     }
 
-    pub fn failed(&mut self, failure: &Failure, kind: Kind) {
+    pub fn redirected(&mut self, limits: &Limits) {
+        self.reached = true;
+        self.was_not_at_fault(limits);
+    }
+
+    /// Whether a try that began then followed a failure, with no success since.
+    pub fn has_only_failed_since(&self, started: Tick) -> bool {
+        self.failing_since.is_some_and(|since| since <= started)
+    }
+
+    pub fn failed(&mut self, failure: &Failure, kind: Kind, now: Tick) {
+        self.failing_since.get_or_insert(now);
         self.successes_in_a_row = 0;
         self.reached |= failure.sent != Sent::No;
         self.last_failure = Some((kind, failure.http_status()));
@@ -79,7 +101,9 @@ impl Health {
 
     /// Counts a failed try toward the failure rate.
     pub fn was_sick(&mut self, now: Tick) {
-        let spell = self.spell.get_or_insert(Spell { since: now, tries: 0, failures: 0 });
+        let spell =
+            self.spell.get_or_insert(Spell { since: now, latest: now, tries: 0, failures: 0 });
+        spell.latest = now;
         (spell.tries, spell.failures) =
             (spell.tries.saturating_add(1), spell.failures.saturating_add(1));
     }
@@ -136,7 +160,10 @@ impl Health {
         let spell = self.spell.filter(|spell| {
             !self.resigned && spell.failures >= FEWEST_FAILURES && spell.share() > limits.halt_rate
         });
-        spell.map_or(Tick::NEVER, |spell| spell.since + patience)
+        // Failures followed by a long wait say nothing of how things stand now.
+        let ends = spell.map(|spell| spell.since + patience);
+        ends.filter(|ends| spell.is_some_and(|spell| *ends <= spell.latest + STILL_FAILING))
+            .unwrap_or(Tick::NEVER)
     }
 
     pub fn failing_jobs(&self) -> Option<Halt> {

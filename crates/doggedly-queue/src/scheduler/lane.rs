@@ -7,6 +7,7 @@ use doggedly_core::{Failure, Hints, Kind, Next, Policy, Reason, Rng, Sent, Tick,
 
 use super::backlog::Backlog;
 use super::health::Health;
+use super::share::Share;
 use super::{Action, Fate, Halt, HaltCause, Job, Judged, Limits, Memory, Trouble, Try};
 
 /// For so long after a 429, another is likely.
@@ -23,8 +24,11 @@ pub(super) struct Lane<T> {
     pub in_flight: u32,
     first_tries_in_flight: u32,
     witness_in_flight: bool,
-    /// Answers since the last timeout. A lane earns its share of the slots by giving them back.
-    pub answers: u32,
+    pub share: Share,
+    /// It is among the drained lanes that may be evicted.
+    pub retired: bool,
+    /// Its untried jobs come from redirects, and so are no sample of the input.
+    pub redirected_to: bool,
     /// A `Retry-After` above `max_retry_after`, as it was given.
     asked_too_long: Option<Duration>,
     unsettled_until: Tick,
@@ -51,7 +55,9 @@ impl<T> Lane<T> {
             in_flight: 0,
             first_tries_in_flight: 0,
             witness_in_flight: false,
-            answers: 0,
+            share: Share::default(),
+            retired: false,
+            redirected_to: false,
             asked_too_long: None,
             unsettled_until: Tick::ZERO,
             remembered: Memory::default(),
@@ -66,7 +72,10 @@ impl<T> Lane<T> {
         {
             self.guards.adopt_rate(rate, now);
         }
-        self.remembered = memory;
+        self.remembered = Memory {
+            paused_until: memory.paused_until.max(self.remembered.paused_until),
+            learned_rate: memory.learned_rate.or(self.remembered.learned_rate),
+        };
     }
 
     /// What has been learned since the store was last told.
@@ -92,7 +101,8 @@ impl<T> Lane<T> {
         if let Some(hold) = hold {
             return Err(hold.until);
         }
-        let witness = self.health.is_suspect() && limits.trouble == Trouble::Halt;
+        let can_judge = !self.redirected_to || self.health.successes == 0;
+        let witness = self.health.is_suspect() && limits.trouble == Trouble::Halt && can_judge;
         let source = self.choose(witness, now)?;
         let mut job = match source {
             Source::Untried => self.backlog.take_next(),
@@ -112,6 +122,7 @@ impl<T> Lane<T> {
         let before = job.progress;
         job.progress.start(job.work, || now);
         let witness = witness && source == Source::Probe;
+        self.share.sent(self.in_flight, now);
         self.in_flight += 1;
         self.first_tries_in_flight += u32::from(before.attempts == 0);
         self.witness_in_flight |= witness;
@@ -179,7 +190,7 @@ impl<T> Lane<T> {
         now: Tick,
     ) {
         self.land(attempt);
-        self.answers = self.answers.saturating_add(1);
+        self.share.answered(attempt.started, now);
         let quick_recovery = attempt.ticket.is_probe() && self.guards.failed_probes() < 2;
         self.guards.report(attempt.ticket, Evidence::Healthy, hints, attempt.job.paid, now);
         if !self.backlog.has_probe()
@@ -189,11 +200,13 @@ impl<T> Lane<T> {
             // No untried job is left to ask, so any success has to do as a probe.
             self.guards.close();
         }
-        if attempt.witness || quick_recovery {
+        if (attempt.witness && done) || quick_recovery {
             self.health.false_alarm();
         }
         if done {
             self.health.succeeded(limits);
+        } else {
+            self.health.redirected(limits);
         }
     }
 
@@ -211,34 +224,33 @@ impl<T> Lane<T> {
         job.progress.spent = job.progress.spent.saturating_add(now - started);
         let verdict = judge(&mut job, failure, policy, rng, now);
         let Verdict { kind, evidence, .. } = verdict;
-        let timed_out = matches!(kind, Kind::ConnectTimeout | Kind::ReadTimeout);
-        self.answers = if timed_out { self.answers / 2 } else { self.answers.saturating_add(1) };
+        match kind {
+            Kind::ConnectTimeout | Kind::ReadTimeout => self.share.timed_out(),
+            _ => self.share.answered(started, now),
+        }
 
         if evidence == Evidence::Throttled {
             self.unsettled_until = now + UNSETTLED;
         }
 
-        let proxys_fault = matches!(kind, Kind::Proxy | Kind::ProxyAuth);
-        if !proxys_fault {
-            self.health.failed(failure, kind);
+        let nothing_got_through = self.health.has_only_failed_since(started);
+        if !matches!(kind, Kind::Proxy | Kind::ProxyAuth) {
+            self.health.failed(failure, kind, now);
         }
         // Being out of reach is never a job's own fault. Otherwise, a job that fails again may
         // simply be bad, and is known to be if others have succeeded since it first failed.
         let certain = failure.sent == Sent::No || ticket.is_probe();
         let known_bad = *job.failed_at.get_or_insert(self.health.successes) < self.health.successes;
-        let mut for_breaker = evidence;
-        if evidence == Evidence::Sick {
-            if certain || !known_bad {
-                self.health.was_sick(now);
-            } else {
-                self.health.was_not_at_fault(limits);
-            }
-            if !(certain || before.attempts == 0)
-                || (!ticket.is_probe() && self.health.excuse(certain))
-            {
-                for_breaker = Evidence::None;
-            }
+        match evidence {
+            Evidence::Sick if certain || !known_bad => self.health.was_sick(now),
+            // Throttling is the pacer's business, unless slowing down gets nothing through either.
+            Evidence::Throttled if nothing_got_through => self.health.was_sick(now),
+            _ => self.health.was_not_at_fault(limits),
         }
+        let excused = evidence == Evidence::Sick
+            && (!(certain || before.attempts == 0)
+                || (!ticket.is_probe() && self.health.excuse(certain)));
+        let for_breaker = if excused { Evidence::None } else { evidence };
         self.guards.report(ticket, for_breaker, &failure.hints, 0, now);
 
         let missing = matches!(failure.http_status(), Some(404 | 410));

@@ -16,6 +16,7 @@ mod backlog;
 mod health;
 mod lane;
 mod protocol;
+mod share;
 mod turns;
 
 use std::collections::VecDeque;
@@ -183,23 +184,25 @@ impl<T> Scheduler<T> {
     }
 
     fn retire(&mut self, id: LaneId) {
-        if self.drained.back() != Some(&id) {
+        if self.lanes.get_mut(&id).is_some_and(|lane| !std::mem::replace(&mut lane.retired, true)) {
             self.drained.push_back(id);
         }
         if self.drained.len() > MOST_DRAINED
-            && let Some(oldest) =
-                self.drained.pop_front().filter(|oldest| !self.turns.is_unfinished(*oldest))
-            && self.lanes.get(&oldest).is_some_and(|lane| !lane.halted)
+            && let Some(oldest) = self.drained.pop_front()
+            && let Some(lane) = self.lanes.get_mut(&oldest)
         {
-            self.lanes.remove(&oldest);
+            lane.retired = false;
+            if !lane.halted && !self.turns.is_unfinished(oldest) {
+                self.lanes.remove(&oldest);
+            }
         }
     }
 
     fn take_turn(&mut self, id: LaneId, now: Tick) -> Option<Action<T>> {
         let lane = self.lanes.get_mut(&id)?;
-        // A slot cannot be taken back from a stalled upstream, so it gets few until it answers.
-        let earned = (self.limits.concurrency.get() / 16).max(1).saturating_add(lane.answers);
-        if lane.in_flight >= earned && self.turns.unfinished() > 1 {
+        if self.turns.unfinished() > 1
+            && lane.in_flight >= lane.share.slots(self.limits.concurrency.get(), now)
+        {
             self.turns.rest(id, false, Tick::NEVER);
             return None;
         }
@@ -231,7 +234,7 @@ impl<T> Scheduler<T> {
         let mut job = attempt.job;
         job.progress.attempts = attempt.before.attempts;
         job.progress.spent = job.progress.spent.saturating_add(now - attempt.started);
-        Job { owes: false, paid: 0, ..job }
+        Job { owes: false, paid: 0, redirected_by: Some((job.lane, attempt.witness)), ..job }
     }
 
     fn answered(&mut self, attempt: &Try<T>, hints: &Hints, done: bool, now: Tick) {
@@ -270,7 +273,18 @@ impl<T> Scheduler<T> {
     }
 
     /// Takes back a job that is still pending. It holds no slot while it waits.
-    pub fn put_back(&mut self, job: Job<T>, now: Tick) {
+    pub fn put_back(&mut self, mut job: Job<T>, now: Tick) {
+        if let Some((from, witness)) = job.redirected_by.take()
+            && job.progress.attempts == 0
+        {
+            let at_home = from == job.lane;
+            let most =
+                if at_home { usize::MAX } else { 2 * self.limits.concurrency.get() as usize };
+            let lane = self.lane(job.lane);
+            lane.redirected_to |= !at_home;
+            let Some(surplus) = lane.backlog.go_on(job, witness && at_home, most) else { return };
+            job = surplus;
+        }
         if job.due - now > LONGEST_KEPT_WAIT || self.waiting >= MOST_WAITING {
             self.open(job.lane, job.due);
             self.outbox.push_back(Action::Shelve(job));

@@ -68,6 +68,8 @@ pub struct Job<T> {
     /// Its next try is paid from the budget.
     pub(super) owes: bool,
     pub(super) paid: u32,
+    /// The lane that has just redirected it, and whether it was a witness there.
+    pub(super) redirected_by: Option<(LaneId, bool)>,
     /// How many successes its lane had had when this job first failed.
     pub(super) failed_at: Option<u64>,
 }
@@ -84,6 +86,7 @@ impl<T> Job<T> {
             data,
             owes: tried,
             paid: 0,
+            redirected_by: None,
             failed_at: tried.then_some(0),
         }
     }

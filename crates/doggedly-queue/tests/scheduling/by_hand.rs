@@ -39,7 +39,7 @@ impl Rig {
     fn next(&mut self) -> Action<u32> {
         loop {
             match self.scheduler.poll(self.now) {
-                Action::Fetch { count, pick, .. } => {
+                Action::Fetch { lane: 0, count, pick } => {
                     let count = if pick == Pick::Next { count.min(self.store.len()) } else { 0 };
                     let jobs: Vec<_> = self.store.drain(..count).collect();
                     self.scheduler.supply(
@@ -99,6 +99,40 @@ fn keeping_going_fails_jobs_one_by_one() {
         assert_eq!(rig.fail_all(failure), (tries, vec![reason; 500]));
         assert!(failure.cause != refused.cause || rig.now < Tick::ZERO + Duration::from_secs(30));
     }
+}
+
+/// Redirects every job to lane `to`, which refuses it. Returns how many it refused before it halted.
+fn refusals_behind_a_redirect(to: u32) -> u32 {
+    let mut rig = Rig::new("", Trouble::Halt, (0..500).map(job));
+    let mut refused = 0;
+    loop {
+        match rig.next() {
+            Action::Send(attempt) if attempt.job.data < 1000 => {
+                let mut job = rig.scheduler.moved(attempt, &Hints::default(), rig.now);
+                (job.lane, job.data) = (to, job.data + 1000);
+                rig.scheduler.put_back(job, rig.now);
+            }
+            Action::Send(attempt) => {
+                refused += 1;
+                rig.scheduler.failed(attempt, &Failure::status(401), rig.now);
+            }
+            Action::Halted(lane, _) if lane == to => return refused,
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_bad_token_behind_a_redirect_halts_too() {
+    assert_eq!([0, 1].map(refusals_behind_a_redirect), [25, 25]);
+}
+
+#[test]
+fn what_a_shared_store_already_knows_is_not_told_again() {
+    let mut rig = Rig::new("", Trouble::Halt, [job(0)]);
+    rig.scheduler.recall(0, Memory { paused_until: Tick(5), learned_rate: Some(9.0) }, rig.now);
+    rig.scheduler.recall(0, Memory::default(), rig.now);
+    let _sent = rig.send();
 }
 
 #[test]

@@ -91,6 +91,39 @@ fn an_outage_that_does_not_end_halts_after_five_minutes() {
 }
 
 #[test]
+fn a_host_that_only_ever_throttles_halts_too() {
+    for pause in [0, 1, 20] {
+        always(
+            &format!("jobs = 2000; [[host]]; stray_429 = 1; stray_retry_after = {pause}"),
+            2,
+            |trace| {
+                matches!(trace.halts[..], [Halt { kind: Kind::Throttled, .. }])
+                    && seconds(trace) < 350.0
+                    && trace.pending > 1900
+            },
+        );
+    }
+}
+
+#[test]
+fn old_failures_halt_nothing() {
+    let blip = "[[host]]; outages = [{ from = 1, to = 3 }]";
+    always(
+        &format!("jobs = 2000; rate = 5; {blip}; bad_jobs = [{{ count = 2000, status = 404 }}]"),
+        2,
+        |trace| trace.pending == 0,
+    );
+    always("jobs = 10; [[host]]; outages = [{ to = 3 }]; [policy]; wait = '20m'", 2, |trace| {
+        trace.done == 10
+    });
+    always(
+        "jobs = 40; [[host]]; latency = 1; limit = { rate = '1/10m', retry_after = true }; [policy]; max_retry_after = '1h'",
+        2,
+        |trace| trace.done == 40,
+    );
+}
+
+#[test]
 fn a_host_that_was_never_reached_halts_once_nothing_else_is_left() {
     let dead = "[[host]]; outages = [{ as = 'refusal' }]";
     for (scenario, halts, from) in [

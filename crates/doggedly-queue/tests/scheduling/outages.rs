@@ -64,6 +64,12 @@ fn a_dead_stalled_or_paused_host_holds_nobody_up() {
 }
 
 #[test]
+fn a_host_that_stalls_midway_leaves_the_others_their_slots() {
+    let scenario = "jobs = 1200; rate = 30; [[host]]; outages = [{ from = 4, as = 'silence' }]; [[host]]; latency = '500ms'";
+    always(scenario, 2, |trace| trace.last_success[1].as_secs() < 23);
+}
+
+#[test]
 fn a_slow_host_takes_no_more_than_its_share() {
     let alone = traces("jobs = 20000; [[host]]", 1)[0].last_success[0];
     always("jobs = 40000; [[host]]; latency = '200ms'; [[host]]", 1, |trace| {

@@ -142,7 +142,7 @@ class Pool:
         self._open: Callable[[_Path | None], _Pool] = lambda state: _native.proxies.Pool(
             given, state, log, connect_timeout
         )
-        self._opened = self._open(state)
+        self._opened: _Pool = self._open(state)
 
     @property
     def _pool(self) -> _Pool:

@@ -266,7 +266,8 @@ impl<T> Lane<T> {
                 let wait = asked.min(LONGEST_PAUSE);
                 self.guards.pause_until(now + wait);
                 self.asked_too_long = self.asked_too_long.max(Some(asked));
-                job.due = now + wait;
+                // The lane's pause holds it, so that a later run judges both by its own limit.
+                job.due = now;
                 Fate::Retry { wait }
             }
             (Next::Stop(reason), _) => {

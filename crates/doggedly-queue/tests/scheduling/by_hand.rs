@@ -154,7 +154,7 @@ fn a_pause_is_remembered_and_halts_the_next_run_before_it_sends() {
     let mut first = Rig::new("", Trouble::Halt, [job(0)]);
     let attempt = first.send();
     let judged = first.scheduler.failed(attempt, &come_back(503, HOUR), first.now);
-    assert_eq!((judged.fate, judged.job.due), (Fate::Retry { wait: HOUR }, Tick::ZERO + HOUR));
+    assert_eq!(judged.fate, Fate::Retry { wait: HOUR });
     let Action::Remember(0, memory) = first.next() else { panic!("the pause was not remembered") };
 
     let mut second = Rig::new("", Trouble::Halt, [job(0)]);
@@ -163,6 +163,11 @@ fn a_pause_is_remembered_and_halts_the_next_run_before_it_sends() {
         matches!(second.next(), Action::Halted(0, halt) if halt.cause == HaltCause::RetryAfterTooLong { asked: HOUR })
     );
     assert!(matches!(second.next(), Action::Finished));
+
+    let mut third = Rig::new("", Trouble::KeepGoing, [judged.job]);
+    third.scheduler.recall(0, memory, third.now);
+    assert_eq!(third.fail_all(Failure::status(500)), (0, vec![Reason::RetryAfterTooLong]));
+    assert_eq!(third.now, Tick::ZERO);
 }
 
 #[test]

@@ -22,7 +22,7 @@ const RECONNECT: Duration = Duration::from_millis(250);
 /// A slot is void this long after its time, or late callers would bunch up.
 pub(super) const STALE: Duration = Duration::from_millis(50);
 /// As many slots are fetched ahead as were used in this long, to spare fast callers a round trip each.
-const AHEAD: Duration = Duration::from_millis(10);
+const AHEAD: Duration = Duration::from_millis(25);
 
 pub(super) struct Link {
     pub process: u32,

@@ -72,8 +72,7 @@ impl Scan<'_> {
         let is_host = |byte: u8| is_word(byte) || b".:[]".contains(&byte);
         let host_end = self.until(host_start, |byte| !is_host(byte));
         let host_end = host_end - usize::from(self.text[host_end - 1] == b':');
-        let next = if host_end > host_start { host_end } else { end };
-        (login_end.map(|end| start..end), next)
+        (login_end.map(|end| start..end), host_end)
     }
 
     /// The value after the `=` or `:` at `sign`, if its name or its shape says that it is secret.

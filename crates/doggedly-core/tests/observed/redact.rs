@@ -18,6 +18,7 @@ fn urls_lose_their_logins_and_secret_values() {
         ("http://h/?X-Amz-Signature=CANARY", "http://h/?X-Amz-Signature=***"),
         ("http://h/?auth[user]=CANARY", "http://h/?auth[user]=***"),
         ("http://h/?%74oken=CANARY", "http://h/?%74oken=***"),
+        ("http://h/?to=app://&token=CANARY", "http://h/?to=app://&token=***"),
         ("http://h/#access_token=CANARY", "http://h/#access_token=***"),
         ("http://h/a;jsessionid=CANARY", "http://h/a;jsessionid=***"),
         ("http://h/?x=9f86d081884c7d659a2feaa0c55ad015", "http://h/?x=***"),

@@ -10,6 +10,7 @@ mod pump;
 mod search;
 mod signals;
 mod spool;
+mod unstartable;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -32,12 +33,21 @@ use input::Input;
 use output::{Output, Relay};
 use processes::{Ending, Processes, Supervisor};
 use pump::Pump;
+use unstartable::{CANNOT_RUN, NOT_FOUND, Unstartable};
 
-// The statuses that timeout(1) and the shells use.
+// The statuses that timeout(1) uses.
 const TIMED_OUT: u8 = 124;
 const OWN_ERROR: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
+
+/// Policy flags that mean nothing to a command, and so are left out of the help.
+const FOR_HTTP_ONLY: [&str; 6] = [
+    "connect-timeout",
+    "read-timeout",
+    "max-retry-after",
+    "statuses",
+    "idempotency-header",
+    "idempotency-ttl",
+];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,7 +65,7 @@ Exit status: the command's last; 124 if time ran out during a try; 125 for dogge
 /// Every try gets the same stdin, and its number in DOGGEDLY_ATTEMPT. A pipe or a file gets only
 /// the output of the try that succeeded; that of failed tries goes to stderr.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_args = hide_if_for_http)]
 pub struct Args {
     /// Retry only these exit statuses, or what --if-output matches
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = exit_status)]
@@ -66,7 +76,7 @@ pub struct Args {
     /// Pass on every try's output as it comes, also to a pipe or a file
     #[arg(long)]
     stream: bool,
-    /// The most input, and the most output, kept for a retry; past it there is none
+    /// The most input or output to keep; past it, all is passed on and that try is the last
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     max_buffer: ByteSize,
     /// The time between SIGTERM and SIGKILL for a try that must end
@@ -82,6 +92,10 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     policy: PolicyArgs,
+}
+
+fn hide_if_for_http(flag: clap::Arg) -> clap::Arg {
+    if FOR_HTTP_ONLY.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
 }
 
 fn exit_status(text: &str) -> Result<u8, &'static str> {
@@ -125,8 +139,10 @@ fn retry(args: &Args) -> anyhow::Result<u8> {
         });
         run.tell(&tried, verdict)?;
         let Some((_, Next::Retry { wait })) = verdict else {
-            let signal =
-                run.supervisor.stopped_by.filter(|by| tried.ending == Ending::Killed(by.signal));
+            let signal = run
+                .supervisor
+                .stopped_by
+                .filter(|by| tried.ending == Ending::Killed(by.signal as i32));
             return Ok(signal.map_or(status, signals::Received::status));
         };
         let due = clock::now() + wait;
@@ -188,7 +204,7 @@ impl Run<'_> {
             match relay.deliver(ending.status() == 0) {
                 // What would have become of the command, had it written there itself.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                    ending = Ending::Killed(Signal::SIGPIPE);
+                    ending = Ending::Killed(Signal::SIGPIPE as i32);
                     unread = true;
                 }
                 result => result.context("cannot pass on the command's output")?,
@@ -248,7 +264,10 @@ impl Run<'_> {
         };
         let happened = match tried.ending {
             Ending::Exited(status) => format!("exited with {status}"),
-            Ending::Killed(signal) => format!("was killed by {signal}"),
+            Ending::Killed(number) => match Signal::try_from(number) {
+                Ok(signal) => format!("was killed by {signal}"),
+                Err(_) => format!("was killed by signal {number}"),
+            },
             Ending::TimedOut => format!("timed out after {}", words::duration(tried.elapsed)),
         };
         let follows = match (next, obstacle) {
@@ -264,40 +283,5 @@ impl Run<'_> {
             (Next::Stop(reason), _) => format!("giving up ({reason})"),
         };
         Some(format!("{} {happened} on try {number}; {follows}", self.name))
-    }
-}
-
-#[derive(Debug)]
-struct Unstartable {
-    name: String,
-    cause: io::Error,
-}
-
-impl Unstartable {
-    fn status(&self) -> u8 {
-        if self.cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
-    }
-}
-
-impl std::error::Error for Unstartable {}
-
-impl std::fmt::Display for Unstartable {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        // A whole command line in one word, or `NAME=value`, may hold a secret.
-        let word = self.name.split([' ', '=']).next().unwrap_or_default();
-        match self.status() {
-            NOT_FOUND if word != self.name => {
-                write!(
-                    f,
-                    "{word}...: command not found; for shell syntax use: doggedly run -- sh -c '...'"
-                )
-            }
-            NOT_FOUND => write!(f, "{word}: command not found; check its spelling and PATH"),
-            _ => write!(
-                f,
-                "cannot run {}: {}; check that it is an executable file",
-                self.name, self.cause
-            ),
-        }
     }
 }

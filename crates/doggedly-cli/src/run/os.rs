@@ -1,7 +1,11 @@
-//! What differs between systems, and the two calls that have no safe wrapper.
+//! What differs between systems, and the calls that have no safe wrapper.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use nix::libc;
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
 pub use system::*;
 
@@ -14,6 +18,15 @@ pub fn is_ignored(signal: Signal) -> bool {
         libc::sigaction(signal as i32, std::ptr::null(), &mut current);
         current.sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Collects any child that has ended. nix's wrapper loses one that a real-time signal killed.
+#[expect(unsafe_code)]
+pub fn ended_child() -> Option<(Pid, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: the call only fills in `status`.
+    let child = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (child > 0).then(|| (Pid::from_raw(child), ExitStatus::from_raw(status)))
 }
 
 #[cfg(target_os = "linux")]

@@ -4,12 +4,11 @@
 //! prompts, Ctrl-C and Ctrl-Z work as ever, and its processes are found by descent instead.
 
 use std::io;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::os;
@@ -24,7 +23,8 @@ const AFTER_KILL: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Exited(u8),
-    Killed(Signal),
+    /// By the signal with this number: real-time signals have no names.
+    Killed(i32),
     TimedOut,
 }
 
@@ -34,7 +34,7 @@ impl Ending {
         match self {
             Self::Exited(code) => code,
             Self::Killed(signal) => 128 + signal as u8,
-            Self::TimedOut => 124,
+            Self::TimedOut => super::TIMED_OUT,
         }
     }
 }
@@ -97,7 +97,7 @@ impl Supervisor {
         };
         let late = self.signals.leave_try();
         let fatal =
-            passed_on.into_iter().find(|received| ending == Ending::Killed(received.signal));
+            passed_on.into_iter().find(|received| ending == Ending::Killed(received.signal as i32));
         self.stopped_by = fatal.or(self.stopped_by).or(late);
         ending
     }
@@ -173,18 +173,12 @@ impl Supervisor {
 impl Processes {
     /// Collects every child that has ended, adopted ones too.
     fn reap(&mut self) {
-        loop {
-            let (child, ending) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(child, code)) => (child, Ending::Exited(code as u8)),
-                Ok(WaitStatus::Signaled(child, signal, _)) => (child, Ending::Killed(signal)),
-                // nix has no name for real-time signals, and so cannot say whom one killed.
-                Err(nix::errno::Errno::EINVAL) if kill(self.leader, None).is_err() => {
-                    (self.leader, Ending::Killed(Signal::SIGKILL))
-                }
-                _ => return,
-            };
+        while let Some((child, status)) = os::ended_child() {
             if child == self.leader {
-                self.ending.get_or_insert(ending);
+                self.ending = status
+                    .signal()
+                    .map(Ending::Killed)
+                    .or(status.code().map(|code| Ending::Exited(code as u8)));
             }
         }
     }

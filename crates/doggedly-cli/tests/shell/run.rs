@@ -195,3 +195,18 @@ fn arguments_stay_as_given_and_out_of_the_log() {
     assert_eq!(states, ["\"retry\" 5", "\"retry\" 10", "\"attempts\" 0"]);
     assert!(!(ran.stderr + &folder.text("log")).contains("CANARY"));
 }
+
+#[test]
+fn a_command_line_given_as_one_word_is_never_shown() {
+    let long = "x".repeat(300);
+    for word in [format!("curl -u CANARY{long}"), "curl\t-uCANARY".into(), "KEY=CANARY".into()] {
+        let ran = Folder::new().sh(&format!("doggedly run -- '{word}'")).ends(127, "sh -c");
+        assert!(!ran.stderr.contains("CANARY"), "{}", ran.stderr);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_real_time_signal_gives_the_status_that_a_shell_would() {
+    Folder::new().sh("doggedly run $FAST -- bash -c 'kill -40 $$'").ends(168, "signal 40 on try 4");
+}

@@ -113,6 +113,10 @@ impl Download {
         if !link.is_success(&response) {
             return Err(link.refusal(response).await);
         }
+        if response.status() == StatusCode::ACCEPTED {
+            let cause = "the server answered 202 Accepted: the file is not ready";
+            return Err(Fault::new(Kind::Empty, cause).advise("ask again later"));
+        }
         // Redirects often lead to signed URLs, which expire while a long body arrives.
         self.hop = link.first.clone();
 

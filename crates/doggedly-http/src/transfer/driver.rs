@@ -61,10 +61,15 @@ impl Fault {
 impl From<reqwest::Error> for Fault {
     fn from(error: reqwest::Error) -> Self {
         let failure = doggedly::reqwest::failure(&error);
+        // After a redirect, it need not be the host that the user named.
+        let unreached = error.url().filter(|_| error.is_connect());
+        let place = unreached.map_or(String::new(), |url| {
+            format!("cannot reach {}: ", url.origin().ascii_serialization())
+        });
         let error = error.without_url();
         let root =
             std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-        Self::Failed { failure, cause: root.map(ToString::to_string).unwrap_or_default() }
+        Self::Failed { failure, cause: place + &root.map(ToString::to_string).unwrap_or_default() }
     }
 }
 

@@ -120,9 +120,15 @@ impl Partial {
     /// Gives the whole file its name.
     pub fn publish(&mut self) -> io::Result<()> {
         // The file that it replaces must not be lost to a power cut.
-        if self.destination.exists() {
+        if let Ok(replaced) = self.destination.metadata() {
             self.file.sync_data()?;
+            // The part had to stay writable until now.
+            self.file.set_permissions(fs::Permissions::from_mode(
+                replaced.permissions().mode() & 0o777,
+            ))?;
         }
+        // NFS reports a full disk or quota only when the file is closed.
+        nix::unistd::close(self.file.try_clone()?)?;
         fs::rename(&self.path, &self.destination)?;
         self.published = true;
         self.state.clear()

@@ -46,7 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         args.output != *"-",
         "a download cannot be resumed on stdout; give -o the name of a file"
     );
-    args.transfer.run(&args.url, &args.output.to_string_lossy(), async |transfer| {
+    args.transfer.run(&args.url, &args.output, async |transfer| {
         download(transfer, &args.output, args.sha256).await
     })
 }

@@ -10,6 +10,7 @@ mod proxies;
 mod put;
 mod report;
 mod run;
+mod same_file;
 mod simulate;
 mod transfer;
 
@@ -44,18 +45,31 @@ struct Program {
     command: Command,
 }
 
+// Only the chosen command's flags are built, since `run` must start quickly. The list of commands
+// therefore needs their first lines here.
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 #[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
+    /// Send a file of requests, and keep every answer exactly once
     Batch(batch::Args),
+    /// List, retry or drop the jobs that failed for good
     Failed(failed::Args),
+    /// Print a batch's results in the order of its input
     Export(export::Args),
+    /// Run a command until it succeeds
     Run(run::Args),
+    /// Download a file, resuming across failures and restarts
     Get(get::Args),
+    /// Upload a file to a tus server, resuming across failures and restarts
     Put(put::Args),
+    /// Buy proxies from a provider's extraction API
     Proxies(proxies::Args),
+    /// Compare policies with a naive loop, on the real engine in virtual time
     Simulate(simulate::Args),
+    /// Sum up a log: what was recovered, what failed and why, and how long tries took
     Report(report::Args),
+    /// Watch a real batch get through a bad day, all on this machine
     Demo(demo::Args),
     /// Print a script that teaches your shell these commands and flags
     #[command(after_help = COMPLETION_EXAMPLES)]

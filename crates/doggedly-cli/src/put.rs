@@ -84,7 +84,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         metadata: &args.metadata,
     };
     let mut location = None;
-    let status = args.transfer.run(&args.url, &args.file.to_string_lossy(), async |transfer| {
+    let status = args.transfer.run(&args.url, &args.file, async |transfer| {
         let (url, finished) = upload(transfer, &what).await?;
         location = Some(url);
         Ok(finished)

@@ -1,6 +1,7 @@
 //! What `get` and `put` share: their flags, their progress and their last words.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -11,6 +12,7 @@ use indicatif::DecimalBytes;
 
 use crate::common::progress::{Progress, say};
 use crate::common::{HeaderArgs, LogArgs, PolicyArgs, Signals, TlsArgs, exit, runtime, words};
+use crate::same_file;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 
@@ -30,13 +32,14 @@ pub struct TransferArgs {
 }
 
 impl TransferArgs {
-    /// Does the work until it ends or a signal comes, and gives the exit status. `name` is the file's.
+    /// Does the work until it ends or a signal comes, and gives the exit status.
     pub fn run(
         &self,
         url: &str,
-        name: &str,
+        file: &Path,
         work: impl AsyncFnOnce(&Transfer) -> Result<Finished, TransferError>,
     ) -> anyhow::Result<u8> {
+        same_file::refuse("--log", self.log.log.as_deref(), file)?;
         let mut variables = Variables::default();
         // The message leaves the URL out, since it may hold a secret.
         let url = variables.expand(url).context("the URL")?.trim().parse::<url::Url>().ok();
@@ -87,7 +90,7 @@ impl TransferArgs {
             Err(status) => (status, "stopped; run the same command again to go on".to_owned()),
         };
         if status != exit::DONE || !self.quiet {
-            say(&format!("{name}: {message}"));
+            say(&format!("{}: {message}", file.display()));
         }
         if let Err(error) = logged {
             say(&error.to_string());

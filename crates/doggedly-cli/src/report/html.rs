@@ -3,79 +3,11 @@
 use std::fmt::Write;
 
 use html_escape::encode_text as escape;
-use plotters::prelude::*;
 
+use super::chart::Chart;
 use super::table::Table;
 
 const STYLE: &str = include_str!("page.css");
-
-/// Distinct also to colour-blind readers, on a light and on a dark page.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0x2f, 0x7e, 0xd8),
-    RGBColor(0x00, 0x9e, 0x73),
-    RGBColor(0xd5, 0x5e, 0x00),
-    RGBColor(0xcc, 0x79, 0xa7),
-    RGBColor(0xe6, 0x9f, 0x00),
-    RGBColor(0x56, 0xb4, 0xe9),
-    RGBColor(0x8a, 0x8f, 0x98),
-];
-
-/// One named line of a chart.
-pub(crate) struct Series {
-    pub name: String,
-    pub points: Vec<(f64, f64)>,
-}
-
-/// Lines over two axes that start at zero.
-pub(crate) struct Chart<'a> {
-    pub title: &'a str,
-    pub x_label: &'a str,
-    pub y_label: &'a str,
-    pub series: &'a [Series],
-}
-
-impl Chart<'_> {
-    /// The axes and lines as an SVG element, without the title and the legend.
-    pub fn svg(&self) -> anyhow::Result<String> {
-        let points = || self.series.iter().flat_map(|series| &series.points);
-        let largest =
-            |values: &mut dyn Iterator<Item = f64>| values.filter(|v| *v > 0.0).reduce(f64::max);
-        let width = largest(&mut points().map(|point| point.0)).unwrap_or(1.0);
-        let height = largest(&mut points().map(|point| point.1)).unwrap_or(1.0) * 1.05;
-        let grey = RGBColor(0x7a, 0x80, 0x8a);
-        let tick = |value: &f64| super::table::decimal(*value);
-
-        let mut svg = String::new();
-        {
-            let area = SVGBackend::with_string(&mut svg, (920, 300)).into_drawing_area();
-            let mut chart = ChartBuilder::on(&area)
-                .margin(8)
-                .margin_right(24)
-                .x_label_area_size(44)
-                .y_label_area_size(72)
-                .build_cartesian_2d(0.0..width, 0.0..height)?;
-            chart
-                .configure_mesh()
-                .disable_x_mesh()
-                .max_light_lines(0)
-                .bold_line_style(grey.mix(0.2))
-                .axis_style(grey)
-                .label_style(("sans-serif", 15).into_font().color(&grey))
-                .y_labels(6)
-                .x_desc(self.x_label)
-                .y_desc(self.y_label)
-                .x_label_formatter(&tick)
-                .y_label_formatter(&tick)
-                .draw()?;
-            for (series, colour) in self.series.iter().zip(COLOURS.iter().cycle()) {
-                let line = LineSeries::new(series.points.iter().copied(), colour.stroke_width(2));
-                chart.draw_series(line.point_size(if series.points.len() == 1 { 3 } else { 0 }))?;
-            }
-            area.present()?;
-        }
-        Ok(svg)
-    }
-}
 
 /// A page under construction. All text given to it is escaped.
 pub(crate) struct Page(String);
@@ -152,13 +84,11 @@ impl Page {
 
     pub fn chart(&mut self, chart: &Chart) -> anyhow::Result<&mut Self> {
         self.add(format_args!("<figure><figcaption><b>{}</b>", escape(chart.title)));
-        for (series, RGBColor(r, g, b)) in chart.series.iter().zip(COLOURS.iter().cycle()) {
-            let name = escape(&series.name);
-            self.add(format_args!(
-                "<span><i style=\"background:#{r:02x}{g:02x}{b:02x}\"></i>{name}</span>"
-            ));
+        for series in chart.series {
+            let (colour, name) = (series.css_colour(), escape(&series.name));
+            self.add(format_args!("<span><i style=\"background:{colour}\"></i>{name}</span>"));
         }
-        Ok(self.add(format_args!("</figcaption>\n{}</figure>\n", chart.svg()?)))
+        Ok(self.add(format_args!("</figcaption>\n{}</figure>\n", chart.svg(300)?)))
     }
 
     pub fn finish(self) -> String {

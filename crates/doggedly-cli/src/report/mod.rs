@@ -1,5 +1,6 @@
 //! `doggedly report`: what a log of tries adds up to.
 
+pub(crate) mod chart;
 mod endpoints;
 pub(crate) mod html;
 mod read;
@@ -12,10 +13,12 @@ mod views;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use doggedly_http::client::text;
 
+use crate::common::progress::say;
 use crate::common::{exit, quiet_if_closed};
+use crate::same_file;
 use summary::Summary;
 
 const EXAMPLES: &str = "\
@@ -40,11 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
-    if let Some(page) = args.html.as_deref().and_then(|page| page.canonicalize().ok())
-        && args.log.canonicalize().is_ok_and(|log| log == page)
-    {
-        bail!("--html would overwrite the log {}; name another file", args.log.display());
-    }
+    same_file::refuse("--html", args.html.as_deref(), &args.log)?;
     let (name, source): (_, Box<dyn Read>) = if args.log == Path::new("-") {
         ("stdin".to_owned(), Box::new(io::stdin().lock()))
     } else {
@@ -57,7 +56,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         .context(name.clone())?;
     if let Some(read::Torn { lines, first }) = torn {
         let others = if lines > 1 { format!(" and {} more", lines - 1) } else { String::new() };
-        eprintln!("doggedly: {name}: left out line {first}{others}: cut short");
+        say(&format!("{name}: left out line {first}{others}: cut short"));
     }
 
     if let Some(path) = &args.html {

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use doggedly_core::{FinalState, Record};
 
-use super::html::Series;
+use super::chart::{BLUE, GREEN, RED, Series};
 
 const MAX_SLOTS: i64 = 160;
 
@@ -53,7 +53,7 @@ impl Timeline {
             ..36_000.0 => ("minutes", 60.0),
             _ => ("hours", 3600.0),
         };
-        let series = |which: usize, name: &str| {
+        let series = |which: usize, name: &str, colour| {
             let point = |index: i64| {
                 let count = self.slots.get(&index).map_or(0, |slot| slot[which]);
                 (
@@ -61,8 +61,8 @@ impl Timeline {
                     count as f64 / slot_seconds,
                 )
             };
-            Series { name: name.to_owned(), points: span.clone().map(point).collect() }
+            Series { name: name.to_owned(), colour, points: span.clone().map(point).collect() }
         };
-        (unit, [series(0, "sent"), series(1, "succeeded"), series(2, "failed")])
+        (unit, [series(0, "sent", BLUE), series(1, "succeeded", GREEN), series(2, "failed", RED)])
     }
 }

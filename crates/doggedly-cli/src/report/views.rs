@@ -8,7 +8,8 @@ use doggedly_core::Chain;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use super::html::{Chart, Page, Series};
+use super::chart::{BLUE, Chart, Series};
+use super::html::Page;
 use super::summary::{Summary, Totals, Traffic};
 use super::table::{Table, printable};
 use super::tally::Tally;
@@ -83,6 +84,7 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
             x_label,
             y_label: "requests a second",
             series: &series,
+            outages: &[],
         })?;
         for (title, counts) in
             [("Failed tries by kind", &total.kinds), ("Failed jobs by reason", &total.reasons)]
@@ -96,12 +98,17 @@ pub fn html(summary: &Summary, log_name: &str) -> anyhow::Result<String> {
         }
         // Up to the 99th percentile, since one timeout would flatten the rest.
         let point = |percent: u8| (percent.into(), total.latency.percentile(percent.into()) as f64);
-        let series = [Series { name: "one try".into(), points: (0..100).map(point).collect() }];
+        let series = [Series {
+            name: "one try".into(),
+            colour: BLUE,
+            points: (0..100).map(point).collect(),
+        }];
         page.chart(&Chart {
             title: "Latency",
             x_label: "percentile",
             y_label: "milliseconds",
             series: &series,
+            outages: &[],
         })?;
     }
     Ok(page.finish())

@@ -372,3 +372,38 @@ fn tls_needs_a_trusted_certificate() {
     case.get("--cacert ca.pem").ends(0, "");
     assert!(case.folder.text("file") == OLD && case.server.log()[1].http2);
 }
+
+#[test]
+fn a_promise_of_the_file_does_not_replace_it() {
+    let case = Case::new([Reply::status(202).body("come back later")]);
+    case.folder.write("file", OLD);
+    case.get("").ends(1, "the file is not ready");
+    case.has(OLD, &[""]);
+}
+
+#[test]
+fn the_log_is_never_the_file_itself() {
+    let case = Case::new([whole(NEW, "\"1\"")]);
+    case.get("--log ./file").ends(2, "--log would overwrite file");
+    case.folder.write("file", OLD);
+    case.get("--log file").ends(2, "--log would overwrite file");
+    let put = format!("doggedly put file {} --log file", case.server.url("/f"));
+    case.folder.sh(&put).ends(2, "--log would overwrite file");
+    case.has(OLD, &[]);
+}
+
+#[test]
+fn a_read_only_file_stays_read_only() {
+    let case = Case::new([whole(NEW, "\"1\"")]);
+    case.folder.sh("echo old >file; chmod 440 file");
+    assert!(case.gives(NEW, &[""]).folder.sh("ls -l file").stdout.starts_with("-r--r-----"));
+}
+
+#[test]
+fn a_host_that_cannot_be_reached_is_named() {
+    let server = Server::start();
+    let closed = server.closed_url("");
+    let url = server.script("/f", [Reply::status(302).header("location", &closed)]);
+    let ran = Folder::new().sh(&format!("doggedly get $FAST {url} -o file"));
+    ran.ends(1, &format!("cannot reach {closed}: "));
+}

@@ -1,10 +1,12 @@
-//! `run`, `get`, `put`, `report` and `demo`, through the built program.
+//! `run`, `get`, `put`, `report`, `simulate` and `demo`, through the built program.
 
 mod demo;
 mod get;
+mod help;
 mod put;
 mod real_servers;
 mod report;
 mod run;
 mod run_signals;
+mod simulate;
 mod support;

@@ -205,6 +205,11 @@ impl Scenario {
         Err(ScenarioError::Senseless(problem))
     }
 
+    /// When each host is down.
+    pub fn outages(&self) -> impl Iterator<Item = std::ops::Range<Duration>> {
+        self.hosts.iter().flat_map(|host| &host.outages).map(|outage| outage.from..outage.to)
+    }
+
     /// The given policies, then the scenario's own or else the defaults, then a naive loop. Each
     /// is laid over the scenario's `[policy]`.
     pub fn contenders(

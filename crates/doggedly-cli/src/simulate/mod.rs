@@ -1,17 +1,19 @@
 //! `doggedly simulate`: policies side by side in virtual time.
 
+mod views;
+
 use std::io::{self, Write};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use doggedly_http::client::text;
-use doggedly_queue::simulator::{BUILT_IN, Contender, Point, Scenario, Trace};
+use doggedly_queue::simulator::{BUILT_IN, Contender, Scenario, Trace};
 use serde::Serialize;
 
 use crate::common::{exit, quiet_if_closed, read_policy_file};
-use crate::report::html::{Chart, Page, Series};
-use crate::report::table::Table;
+use crate::same_file;
+use views::Comparison;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,8 +42,11 @@ pub struct Args {
     /// Also write a self-contained page of load and successes over time
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Also write those charts as one picture
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
     /// Print the scenario's TOML, as a start for your own, and run nothing
-    #[arg(long, conflicts_with_all = ["json", "html", "policy"])]
+    #[arg(long, conflicts_with_all = ["json", "html", "svg", "policy"])]
     print: bool,
 }
 
@@ -58,6 +63,8 @@ struct Row<'a> {
     seconds: f64,
     #[serde(skip)]
     first_run: Trace,
+    #[serde(skip)]
+    naive: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
@@ -67,6 +74,10 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         quiet_if_closed(io::stdout().write_all(source.as_bytes()))?;
         return Ok(exit::DONE);
     }
+    for input in args.policy.iter().map(PathBuf::as_path).chain([Path::new(&args.scenario)]) {
+        same_file::refuse("--html", args.html.as_deref(), input)?;
+        same_file::refuse("--svg", args.svg.as_deref(), input)?;
+    }
     scenario.runs = args.runs.and_then(NonZeroU32::new).unwrap_or(scenario.runs);
     let given =
         args.policy.iter().map(|path| Ok((path.display().to_string(), read_policy_file(path)?)));
@@ -74,15 +85,21 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let rows: Vec<_> =
         contenders.iter().map(|contender| measure(&scenario, contender, args.seed)).collect();
 
+    let comparison = Comparison { name: &args.scenario, scenario: &scenario, rows: &rows };
+    let save = |path: &Path, content: String| {
+        std::fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))
+    };
     if let Some(path) = &args.html {
-        let page = page(&args.scenario, &scenario, &rows)?;
-        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+        save(path, comparison.html()?)?;
+    }
+    if let Some(path) = &args.svg {
+        save(path, comparison.svg()?)?;
     }
     let mut out = io::stdout().lock();
     let written = if args.json {
         rows.iter().try_for_each(|row| writeln!(out, "{}", serde_json::to_string(row)?))
     } else {
-        write!(out, "{}\n\n{}", caption(&scenario), table(&rows))
+        out.write_all(comparison.text().as_bytes())
     };
     quiet_if_closed(written).context("cannot write the results")?;
     Ok(exit::DONE)
@@ -115,55 +132,7 @@ fn measure<'a>(scenario: &Scenario, contender: &'a Contender, seed: u64) -> Row<
         throttled: mean(|trace| trace.throttled),
         into_outage: mean(|trace| trace.into_outage),
         seconds: mean(|trace| trace.elapsed.as_millis() as u64) as f64 / 1000.0,
+        naive: contender.naive,
         first_run: traces.swap_remove(0),
     }
-}
-
-fn caption(scenario: &Scenario) -> String {
-    let means = if scenario.runs.get() > 1 {
-        format!(" Means of {} runs.", scenario.runs)
-    } else {
-        String::new()
-    };
-    format!("{} {} jobs.{means}", scenario.about, scenario.jobs).trim_start().to_owned()
-}
-
-fn table(rows: &[Row]) -> Table {
-    let mut table = Table::new(&[
-        "policy",
-        "requests",
-        "done",
-        "failed",
-        "pending",
-        "429s",
-        "into outage",
-        "seconds",
-    ]);
-    for row in rows {
-        let counts =
-            [row.requests, row.done, row.failed, row.pending, row.throttled, row.into_outage];
-        let cells = counts.iter().map(u64::to_string).chain([format!("{:.1}", row.seconds)]);
-        table.row([row.policy.to_owned()].into_iter().chain(cells));
-    }
-    table
-}
-
-fn page(name: &str, scenario: &Scenario, rows: &[Row]) -> anyhow::Result<String> {
-    let mut page = Page::new(&format!("doggedly simulate {name}"));
-    page.paragraph(&caption(scenario)).table(&table(rows));
-    let mut chart = |title, y_label, count: fn(&Point) -> u64| {
-        let series: Vec<_> = rows.iter().map(|row| per_second(row, count)).collect();
-        page.chart(&Chart { title, x_label: "seconds", y_label, series: &series }).map(drop)
-    };
-    chart("Load on the service", "requests a second", |point| point.requests)?;
-    chart("Successes", "jobs done a second", |point| point.successes)?;
-    Ok(page.finish())
-}
-
-fn per_second(row: &Row, count: fn(&Point) -> u64) -> Series {
-    let step = row.first_run.step.as_secs_f64();
-    let points = row.first_run.timeline.iter().zip(0u32..);
-    let points =
-        points.map(|(point, index)| ((f64::from(index) + 0.5) * step, count(point) as f64 / step));
-    Series { name: row.policy.to_owned(), points: points.collect() }
 }

@@ -1,0 +1,31 @@
+//! The help and the completions, for which commands' flags are built on demand.
+
+use crate::support::Folder;
+
+#[test]
+fn each_listed_command_has_the_same_first_line_in_its_own_help() {
+    let help = |command: &str| Folder::new().sh(&format!("COLUMNS=200 doggedly {command} --help"));
+    let overview = help("").ends(0, "").stdout;
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let listed: Vec<_> = listed.map_while(|line| line.trim().split_once(' ')).collect();
+    assert!(listed.len() > 10, "{overview}");
+    for (command, about) in listed.into_iter().filter(|(command, _)| *command != "help") {
+        let own = help(command).ends(0, "").stdout;
+        assert_eq!(own.lines().next(), Some(about.trim()), "{command}");
+        assert_eq!(Folder::new().sh(&format!("COLUMNS=200 doggedly help {command}")).stdout, own);
+    }
+}
+
+#[test]
+fn completions_know_every_commands_flags() {
+    let script = Folder::new().sh("doggedly completions bash").ends(0, "").stdout;
+    for flag in ["--if-exit", "--sha256", "--halt-rate", "--source", "--svg"] {
+        assert!(script.contains(flag), "{flag}");
+    }
+}
+
+#[test]
+fn run_offers_no_flag_that_only_http_has() {
+    let help = Folder::new().sh("doggedly run --help").stdout;
+    assert!(help.contains("--attempt-timeout") && !help.contains("--read-timeout"), "{help}");
+}

@@ -374,11 +374,23 @@ fn tls_needs_a_trusted_certificate() {
 }
 
 #[test]
-fn a_promise_of_the_file_does_not_replace_it() {
-    let case = Case::new([Reply::status(202).body("come back later")]);
-    case.folder.write("file", OLD);
-    case.get("").ends(1, "the file is not ready");
-    case.has(OLD, &[""]);
+fn an_answer_that_is_not_the_file_does_not_replace_it() {
+    let promise = Reply::status(202).body("come back later");
+    for (reply, cause) in [(promise, "not ready"), (Reply::status(204), "the old file is kept")] {
+        let case = Case::new([reply]);
+        case.folder.write("file", OLD);
+        case.get("").ends(1, cause);
+        case.has(OLD, &[""]);
+    }
+}
+
+#[test]
+fn a_link_to_a_file_that_is_not_there_yet_stays_a_link() {
+    let case = Case::new([whole(NEW, "\"1\"")]);
+    case.folder.sh("mkdir disk; ln -s disk/link file; ln -s target disk/link");
+    case.get("").ends(0, "");
+    assert!(case.folder.path("file").is_symlink());
+    assert_eq!(case.folder.text("disk/target"), NEW);
 }
 
 #[test]

@@ -117,6 +117,10 @@ impl Download {
             let cause = "the server answered 202 Accepted: the file is not ready";
             return Err(Fault::new(Kind::Empty, cause).advise("ask again later"));
         }
+        if response.status() == StatusCode::NO_CONTENT && self.partial.replaces_content() {
+            let cause = "the server answered 204 No Content, so the old file is kept";
+            return Err(Fault::new(Kind::Empty, cause).advise("delete it to accept an empty one"));
+        }
         // Redirects often lead to signed URLs, which expire while a long body arrives.
         self.hop = link.first.clone();
 

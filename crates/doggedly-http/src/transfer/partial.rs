@@ -35,8 +35,7 @@ pub(super) struct Partial {
 
 impl Partial {
     pub fn open(destination: &Path) -> Result<Self, TransferError> {
-        // A link stays a link: it is the file behind it that gets replaced.
-        let destination = destination.canonicalize().unwrap_or_else(|_| destination.to_owned());
+        let destination = behind_links(destination);
         let existing = fs::metadata(&destination).ok();
         let refuse =
             |why: &str| Err(TransferError::Refused(format!("{} {why}", destination.display())));
@@ -81,6 +80,11 @@ impl Partial {
 
     pub fn provenance(&self) -> Option<&Provenance> {
         self.provenance.as_ref()
+    }
+
+    /// Whether a file that is not empty has the name already.
+    pub fn replaces_content(&self) -> bool {
+        self.destination.metadata().is_ok_and(|about| about.len() > 0)
     }
 
     /// Empties the part for bytes from this source.
@@ -142,6 +146,13 @@ impl Drop for Partial {
             let _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// A link stays a link: it is the file behind it that gets written, even if that is new.
+fn behind_links(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
 }
 
 /// The SHA-256 of a file. It yields as it goes, so that a signal need not wait for it.

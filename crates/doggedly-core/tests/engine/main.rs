@@ -3,6 +3,7 @@
 mod backoff;
 mod calls;
 mod guards;
+mod jobs;
 mod kinds;
 mod pacing;
 mod properties;

@@ -1,3 +1,5 @@
+use std::cell::Cell;
+
 use doggedly_core::{
     Allowance, Call, Failure, Hints, Policy, Rng, Step, Tick, Upstream, UpstreamSettings,
 };
@@ -25,6 +27,34 @@ fn a_fixed_rate_is_even_and_saves_up_no_burst() {
             assert_eq!(sent_at(&upstream, at(start)), at(start) + secs(0.1) * index);
         }
     }
+}
+
+#[test]
+fn a_healthy_upstream_stops_asking_the_time_and_starts_again_at_any_trouble() {
+    let upstream = Upstream::new("api");
+    let asks_the_time = |now| {
+        let asked = Cell::new(false);
+        let clock = || {
+            asked.set(true);
+            at(now)
+        };
+        let mut call = Call::new(Policy::default(), Some(&upstream));
+        assert!(matches!(call.begin(clock), Step::Go));
+        call.succeeded(clock);
+        asked.get()
+    };
+    let until_calm = |now| (0..1000).take_while(|_| asks_the_time(now)).count();
+    assert_eq!(until_calm(1.0), 200);
+    Script::through(&policy("attempts = 1"), &upstream, at(1.0)).run([Failure::status(500)]);
+    assert_eq!(until_calm(1.0), 40);
+    upstream.guards(|guards| guards.pause_until(at(2.0)));
+    assert_eq!((sent_at(&upstream, at(1.0)), until_calm(2.0)), (at(2.0), 0));
+
+    let mut announcing = Call::new(Policy::default(), Some(&upstream));
+    announcing.begin(|| at(2.0));
+    let allowance = Some(Allowance { remaining: 0, reset: secs(3.0) });
+    announcing.succeeded_with(&Hints { allowance, ..Hints::default() }, || at(2.0));
+    assert_eq!(sent_at(&upstream, at(2.0)), at(5.0));
 }
 
 #[test]

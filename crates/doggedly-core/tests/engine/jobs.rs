@@ -1,0 +1,167 @@
+//! The guards as a scheduler uses them: without a lock, and parking rather than refusing.
+
+use doggedly_core::guards::{Circuit, Evidence, Guard, Guards, Hold, LONGEST_PAUSE, Ticket};
+use doggedly_core::{Allowance, Hints, Tick};
+
+use crate::{at, secs};
+
+/// Guards that are past their first contact, at one second.
+fn settled() -> Guards {
+    let mut guards = Guards::for_jobs(None);
+    let ticket = guards.admit(at(0.0)).unwrap();
+    guards.abandon(ticket);
+    guards
+}
+
+fn one_try(guards: &mut Guards, evidence: Evidence, hints: Hints, now: Tick) -> Ticket {
+    let ticket = guards.admit(now).unwrap();
+    guards.report(ticket, evidence, &hints, 0, now);
+    ticket
+}
+
+fn left(remaining: u64, reset: f64) -> Hints {
+    Hints { allowance: Some(Allowance { remaining, reset: secs(reset) }), ..Hints::default() }
+}
+
+fn held(by: Guard, until: f64) -> Option<Hold> {
+    Some(Hold { by, until: at(until) })
+}
+
+fn admit_all(guards: &mut Guards, now: Tick) -> Vec<Ticket> {
+    std::iter::from_fn(|| guards.admit(now).ok()).take(10_000).collect()
+}
+
+#[test]
+fn first_contact_opens_up_with_time() {
+    let room = |now| {
+        let mut guards = settled();
+        admit_all(&mut guards, at(now)).len()
+    };
+    assert_eq!([0.0, 0.051, 0.101, 0.151, 0.201].map(room), [1, 2, 16, 556, 10_000]);
+}
+
+#[test]
+fn first_contact_opens_up_with_successes_and_then_more_slowly_with_time() {
+    let room = |successes, now| {
+        let mut guards = Guards::for_jobs(None);
+        (0..successes)
+            .for_each(|_| _ = one_try(&mut guards, Evidence::Healthy, Hints::default(), at(0.0)));
+        admit_all(&mut guards, at(now)).len()
+    };
+    assert_eq!([11, 12, 48, 78].map(|successes| room(successes, 0.0)), [1, 2, 5, 15]);
+    assert_eq!([0.39, 0.41, 0.81].map(|now| room(1, now)), [1, 2, 17]);
+
+    let mut slow = Guards::for_jobs(None);
+    let first = slow.admit(at(0.0)).unwrap();
+    slow.report(first, Evidence::Healthy, &Hints::default(), 0, at(0.1));
+    assert_eq!(admit_all(&mut slow, at(0.11)).len(), 17, "what time has opened stays open");
+    assert_eq!(admit_all(&mut slow, at(0.91)).len(), 10_000);
+}
+
+#[test]
+fn an_open_breaker_probes_soon_and_often() {
+    let mut guards = settled();
+    for _ in 0..20 {
+        assert!(!one_try(&mut guards, Evidence::Sick, Hints::default(), at(1.0)).is_probe());
+    }
+    let mut now = at(1.0);
+    for (failed, rest) in [0.1, 0.2, 0.4, 0.8, 1.5, 1.5].into_iter().enumerate() {
+        assert_eq!(guards.hold(now), Some(Hold { by: Guard::Breaker, until: now + secs(rest) }));
+        assert_eq!(guards.failed_probes(), failed as u32);
+        now = now + secs(rest);
+        assert!(one_try(&mut guards, Evidence::Sick, Hints::default(), now).is_probe());
+    }
+}
+
+#[test]
+fn the_try_that_left_last_before_the_breaker_opened_is_no_probe() {
+    let mut guards = settled();
+    let [first, last] = [(); 2].map(|()| guards.admit(at(1.0)).unwrap());
+    guards.open_until(at(5.0));
+    guards.abandon(last);
+    guards.report(first, Evidence::Healthy, &Hints::default(), 0, at(1.0));
+    assert_eq!(guards.circuit(at(1.0)), Circuit::Open { until: at(5.0) });
+}
+
+#[test]
+fn a_batch_keeps_all_that_it_earns_and_says_when_the_next_retry_is_paid_for() {
+    let mut guards = settled();
+    (0..1000).for_each(|_| _ = one_try(&mut guards, Evidence::Healthy, Hints::default(), at(1.0)));
+    assert_eq!((0..1000).take_while(|_| guards.spend_retry(at(1.0))).count(), 600);
+    assert_eq!(guards.retry_affordable_at(at(1.04)), at(1.1));
+}
+
+#[test]
+fn a_rate_can_be_set_adopted_or_kept_elsewhere() {
+    let mut guards = settled();
+    let next_after = |guards: &mut Guards, now| {
+        one_try(guards, Evidence::Healthy, Hints::default(), at(now));
+        guards.hold(at(now))
+    };
+    assert_eq!((next_after(&mut guards, 1.0), guards.learned_rate()), (None, None));
+    guards.space_until(at(2.0));
+    assert_eq!((guards.admit(at(1.0)).err(), guards.hold(at(2.0))), (held(Guard::Pace, 2.0), None));
+    guards.set_rate("4/s".parse().ok());
+    assert_eq!(next_after(&mut guards, 2.0), held(Guard::Pace, 2.25));
+    guards.adopt_rate(2.0, at(3.0));
+    assert_eq!(
+        (next_after(&mut guards, 3.0), guards.learned_rate()),
+        (held(Guard::Pace, 3.5), Some(2.0))
+    );
+    assert!(!guards.is_searching());
+}
+
+#[test]
+fn a_pause_lasts_at_most_a_day() {
+    let mut guards = settled();
+    one_try(
+        &mut guards,
+        Evidence::Throttled,
+        Hints { retry_after: Some(secs(1e9)), ..Hints::default() },
+        at(1.0),
+    );
+    assert_eq!((guards.paused_until(), guards.is_searching()), (at(86_401.0), true));
+    let mut guards = settled();
+    one_try(&mut guards, Evidence::Healthy, left(0, 1e9), at(1.0));
+    assert_eq!(guards.hold(at(1.0)).map(|hold| hold.until), Some(at(1.0) + LONGEST_PAUSE));
+}
+
+#[test]
+fn a_429_slows_the_pace_unless_an_allowance_explains_it() {
+    for (hints, hold) in [
+        (Hints::default(), held(Guard::Pace, 1.5)),
+        (left(5, 9.0), held(Guard::Pace, 1.5)),
+        (left(0, 0.0), held(Guard::Pace, 1.5)),
+        (left(0, 9.0), held(Guard::Allowance, 10.0)),
+    ] {
+        let mut guards = settled();
+        one_try(&mut guards, Evidence::Throttled, hints, at(1.0));
+        assert_eq!(guards.hold(at(1.0)), hold);
+        assert_eq!(guards.is_searching(), hold == held(Guard::Pace, 1.5));
+    }
+}
+
+#[test]
+fn tries_in_flight_come_out_of_an_allowance_and_one_scout_goes_ahead_after_the_reset() {
+    let mut guards = settled();
+    one_try(&mut guards, Evidence::Healthy, left(3, 9.0), at(1.0));
+    let tickets = admit_all(&mut guards, at(1.0));
+    assert_eq!((tickets.len(), guards.hold(at(1.0))), (3, held(Guard::Crowd, 10.0)));
+    // The answers come back out of order.
+    for (index, remaining) in [(2, 0), (0, 2), (1, 1)] {
+        guards.report(tickets[index], Evidence::Healthy, &left(remaining, 9.0), 0, at(1.0));
+    }
+    assert_eq!(guards.hold(at(1.0)), held(Guard::Allowance, 10.0));
+    let scouts = [10.0, 10.9, 11.0].map(|now| admit_all(&mut guards, at(now)));
+    assert_eq!(scouts.each_ref().map(Vec::len), [1, 0, 1]);
+    guards.report(scouts[0][0], Evidence::Healthy, &left(5, 9.0), 0, at(11.0));
+    assert_eq!(admit_all(&mut guards, at(11.0)).len(), 4);
+}
+
+#[test]
+fn a_later_try_may_announce_more_than_an_earlier_one() {
+    let mut guards = settled();
+    one_try(&mut guards, Evidence::Healthy, left(1, 9.0), at(1.0));
+    one_try(&mut guards, Evidence::Healthy, left(7, 9.0), at(2.0));
+    assert_eq!(admit_all(&mut guards, at(2.0)).len(), 7);
+}

@@ -181,7 +181,11 @@ where
                 };
                 let detail = Detail::of(error.as_deref().map(|error| error as &DynError));
                 let verdict = run.failed(failure, detail, async_now());
-                last = error;
+                // An earlier refusal would suggest that nothing was done.
+                last.take_if(|_| verdict.is_err_and(|it| it.reason == crate::Reason::Unsafe));
+                last = error
+                    .or(failure.http_status().map(|status| LastStatus(status).into()))
+                    .or(last);
                 match (verdict, response) {
                     (Ok(_), _) => {}
                     (Err(gave_up), Some(response)) => {
@@ -193,6 +197,18 @@ where
         })
     }
 }
+
+/// The last error of a call whose last response was released for a retry that never finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LastStatus(pub u16);
+
+impl std::fmt::Display for LastStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the last answer had status {}", self.0)
+    }
+}
+
+impl std::error::Error for LastStatus {}
 
 fn ending(gave_up: GaveUp, last: Option<BoxError>) -> Error<BoxError> {
     let last = last.map_or(Last::Nothing, Last::Error);

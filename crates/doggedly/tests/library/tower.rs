@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use doggedly::Reason;
-use doggedly::tower::{Idempotent, RetryLayer};
+use doggedly::tower::{Idempotent, LastStatus, RetryLayer};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceBuilder, ServiceExt};
@@ -64,4 +64,25 @@ async fn a_request_may_be_marked_and_silence_ends() {
     assert_eq!((error.reason(), error.attempts()), (Reason::Unsafe, 1));
     let marked = post().extension(Idempotent(true)).body(()).unwrap();
     assert_eq!(service.oneshot(marked).await.unwrap_err().attempts(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_retry_leaves_the_earlier_error_or_status() {
+    async fn last_error(first: io::Result<u16>) -> doggedly::tower::BoxError {
+        let first = Arc::new(std::sync::Mutex::new(Some(first)));
+        let answer_once = move |_: http::Request<()>| {
+            let first = first.lock().unwrap().take();
+            async move {
+                let Some(status) = first else { return std::future::pending().await };
+                io::Result::Ok(http::Response::builder().status(status?).body(()).unwrap())
+            }
+        };
+        let layer = RetryLayer::http(exact().deadline(ms(5000)));
+        let service = ServiceBuilder::new().layer(layer).service_fn(answer_once);
+        let error = service.oneshot(http::Request::new(())).await.unwrap_err();
+        assert_eq!((error.reason(), error.attempts()), (Reason::Deadline, 2));
+        error.into_last_error().unwrap()
+    }
+    assert!(last_error(reset()).await.is::<io::Error>());
+    assert_eq!(last_error(Ok(503)).await.downcast_ref(), Some(&LastStatus(503)));
 }

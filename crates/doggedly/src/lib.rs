@@ -93,6 +93,7 @@ pub mod __private {
     feature = "redis",
     feature = "rusqlite"
 ))]
+#[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/records.md")]
 #[doc = include_str!("../../../docs/rust.md")]
 #[doc = include_str!("../../../docs/rust-databases.md")]

@@ -179,7 +179,7 @@ async def overhead(table: Table, name: str, plain: Any, retrying: Any) -> None:
 
 async def adapters(table: Table, url: str) -> None:
     def getting(client: Any) -> Any:
-        # An adapter sets a timeout where there is none, and the socket calls for one are not its own.
+        # Both get a timeout, or only the adapter would pay for the socket calls that one takes.
         return lambda: client.get(url, timeout=5)
 
     def reading(session: aiohttp.ClientSession) -> Any:

@@ -7,6 +7,23 @@ from typing_extensions import Self, Unpack
 
 from ._options import Duration, Options, Settings, UpstreamOptions
 
+__all__ = [
+    "Attempt",
+    "Call",
+    "Observation",
+    "Policy",
+    "Retrier",
+    "Upstream",
+    "__version__",
+    "attempts",
+    "is_transient",
+    "main",
+    "now",
+    "proxies",
+    "queue",
+    "remaining",
+]
+
 __version__: str
 
 _Headers: TypeAlias = Iterable[tuple[str | bytes, str | bytes]]

@@ -88,7 +88,7 @@ def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]
 
 
 def replaced(error: BaseException) -> BaseException | None:
-    """The error that this one was raised in place of, without `from`, by a function it has passed."""
+    """The error in whose place a function raised this one, without saying `from`."""
     handled, traceback = error.__context__, error.__traceback__
     caught_in = handled and handled.__traceback__ and handled.__traceback__.tb_frame
     while traceback:

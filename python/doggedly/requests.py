@@ -105,7 +105,7 @@ class Session(requests.Session):
         self.mount("http://", adapter)
 
 
-_IN_MEMORY: tuple[type, ...] = (type(None), bytes, str, bytearray, memoryview)
+_IN_MEMORY: Any = (type(None), bytes, str, bytearray, memoryview)
 
 
 def _position(body: Any) -> int | None:

@@ -16,6 +16,8 @@ import doggedly
 
 CALLS = 10_000
 
+pytestmark = pytest.mark.timeout(1800)
+
 
 @pytest.fixture(autouse=True)
 def quiet():

@@ -31,12 +31,10 @@ def test_a_commands_status_input_and_bytes_pass_through(program):
 
 
 def test_a_command_inherits_no_signal_that_python_ignores(program):
-    ignored = ["grep", "SigIgn", "/proc/self/status"]
-    assert (
-        run(program, "run", "--", *ignored).stdout
-        == run(["doggedly"], "run", "--", *ignored).stdout
-        != b""
+    mask = int(
+        run(program, "run", "--", "grep", "SigIgn", "/proc/self/status").stdout.split()[1], 16
     )
+    assert not [number for number in (signal.SIGPIPE, signal.SIGXFSZ) if mask >> (number - 1) & 1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

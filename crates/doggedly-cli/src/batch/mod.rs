@@ -15,11 +15,11 @@ use std::time::Instant;
 
 use anyhow::{anyhow, bail};
 use doggedly_core::{Policy, Redactor};
-use doggedly_http::batch::{self, Input, LoadError, SaveDir, Sender, SenderSettings};
+use doggedly_http::batch::{self, Echoes, Input, LoadError, SaveDir, Sender, SenderSettings};
 use doggedly_http::client::{ClientOptions, Variables};
 use doggedly_http::input::{InputError, Plan, Reader};
 use doggedly_queue::scheduler::{Limits, Trouble};
-use doggedly_queue::{Control, Options, StoreError};
+use doggedly_queue::{Control, Location, Options, StoreError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use self::args::Args;
@@ -27,6 +27,7 @@ use self::ending::Ending;
 use self::loading::Unloaded;
 use self::output::Output;
 use self::places::{Places, Results};
+use crate::common::progress::say;
 use crate::common::{self, Signals, exit};
 
 /// Files and sockets that a run needs beside those of its requests in flight.
@@ -36,7 +37,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let started = Instant::now();
     let policy = args.policy.policy()?;
     let mut variables = Variables::default();
-    let plan = Plan::new(&args.requests.flags()?, &mut variables)?;
+    let flags = args.requests.flags()?;
+    let plan = Plan::new(&flags, &mut variables)?;
     refuse_one_key_for_all(&plan, &policy)?;
     let redactor =
         Redactor::new().with_secrets(variables.secrets()).with_headers(plan.fixed_headers());
@@ -83,6 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         policy: &policy,
         variables: &variables,
         redactor,
+        echoes: Echoes::new(&flags, plan.fixed_headers(), &variables),
         client,
         proxies: pool.clone().map(|pool| (pool, control.clone())),
         salt: batch.salt()?,
@@ -125,7 +128,13 @@ fn begin_reading(
     // Workers on a shared state must agree on jobs, not on bytes.
     let digested = places::is_named_file(&args.input) && places.state_file().is_some();
     let digest = digested.then(|| batch::digest(&args.input, encoding, plan)).transpose()?;
-    Ok(Input { reader: Reader::new(source, &args.input, encoding, plan)?, digest })
+    let reader = Reader::new(source, &args.input, encoding, plan)?;
+    if let Some(line) = reader.header_below_title() {
+        let input = places::input_name(&args.input);
+        say(&format!("{input}: line {line} is taken for the header; what is above it is skipped"));
+    }
+    let guessed = args.name.is_none() && matches!(places.state, Location::Postgres(_));
+    Ok(Input { reader, digest, guessed_name: guessed.then(|| places.name.clone()) })
 }
 
 fn options(args: &Args, policy: &Policy) -> Options {
@@ -145,6 +154,7 @@ fn explain(error: LoadError, args: &Args, redactor: &Redactor) -> anyhow::Error 
     match error {
         LoadError::Input(_)
         | LoadError::Empty
+        | LoadError::TwinsChanged { .. }
         | LoadError::Store(StoreError::Duplicate { .. } | StoreError::Conflict { .. }) => {
             anyhow!("{}: {}", places::input_name(&args.input), redactor.text(&error.to_string()))
         }

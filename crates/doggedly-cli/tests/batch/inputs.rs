@@ -69,6 +69,8 @@ fn rows_read_the_same_however_they_were_saved() {
         assert_eq!(urls("in", saved, TEMPLATE), expected);
     }
     for text in [
+        "\"id\", \"full_name\"\n007, \"Zoë\" \n8,\t\"Li, Bo\"\n",
+        "\"Best\" customers\n,id,full_name\n0,007,Zoë\n1,8,\"Li, Bo\"\n",
         "sep=;\nid;full_name\n007;Zoë\n;\n8;Li, Bo\n",
         "Full Name\tID\t\nZoë\t007\t\nLi, Bo\t8\t\n",
         "Customers, by id\nid\n\n id , full-name ,city\n007 , Zoë \n8,\"Li, Bo\",Graz\n",
@@ -81,6 +83,31 @@ fn rows_read_the_same_however_they_were_saved() {
     assert_eq!(
         urls("in.csv", gbk, &format!("{TEMPLATE} --encoding gbk")),
         ["http://api.test/u/1?name=%E6%9D%8E"]
+    );
+}
+
+#[test]
+fn a_row_of_data_is_never_taken_for_the_header() {
+    for text in [",name\n0,ann\n1,bob\n", "sep=;\n;\n;name\n0;ann\n1;bob\n"] {
+        let sent = requests("in.csv", text, "--url http://api.test/ --body '{row}'");
+        let bodies: Vec<_> = sent.iter().map(|request| &request["body"]).collect();
+        assert_eq!(bodies, [r#"{"name":"ann"}"#, r#"{"name":"bob"}"#]);
+    }
+    let words = "--url 'http://api.test/{word}'";
+    assert_eq!(urls("in.csv", ",word\n0,apple\n1,pear\n2,Word\n3,zoo\n", words).len(), 4);
+    assert_eq!(urls("in.csv", ",url\n0,http://api.test/a\n", ""), ["http://api.test/a"]);
+    let workspace = Workspace::new();
+    workspace.write("in.csv", "Word,\n\nword,n\napple,1\n");
+    let ran = workspace.run(&format!("batch in.csv --dry-run {words}")).exits(0);
+    ran.says("line 3 is taken for the header").says("1 job checked");
+}
+
+#[test]
+fn braces_with_spaces_are_sent_as_they_are() {
+    let flags = r#"--url http://api.test/ --body '{"query":"{user(id:{id}){ name }}"}'"#;
+    assert_eq!(
+        requests("in.csv", "id,name\n1,a\n", flags)[0]["body"],
+        r#"{"query":"{user(id:1){ name }}"}"#
     );
 }
 
@@ -125,7 +152,23 @@ fn bad_input_is_refused_with_its_place_before_anything_is_sent_or_written() {
     let good = server.url("/ok");
     let rows = format!("--url '{good}/{{id}}'");
     let json = |extra: &str| format!("{{\"url\": \"{good}\"{extra}}}\n");
+    let whole = format!("--url {good} --body '{{row}}'");
+    let with = |flags: &str| format!("{rows} {flags}");
     let cases: Vec<(Vec<u8>, String, &str)> = vec![
+        ("id\tt\n1\t\"Weird\" Al\n".into(), rows.clone(), "line 2: a cell starts with a quote"),
+        (
+            "id\tt\n1\ta\n2\t\"Open\n3\tb\n4\t12\" vinyl\n".into(),
+            rows.clone(),
+            "line 3: a cell starts",
+        ),
+        ("prompt\nhello\nhi, there\nbye, now\n".into(), whole.clone(), "line 3: 2 cells"),
+        ("Export,\nname,age\nann,3\n".into(), whole, "remove any title"),
+        (format!("url\n{good}\t2\n").into(), String::new(), "put quotes around a URL"),
+        ("id,Full Name\n1,a\n".into(), with(r#"--body '["{Full Name}"]'"#), "write {full_name}"),
+        ("id,e-mail\n1,a\n".into(), with("-H 'X-M: {e-mail}'"), "write {e_mail}"),
+        ("id\n1\n".into(), with("--body 'n={{id}}'"), "{{id}} would send the value in braces"),
+        ("id\n1\n".into(), with("--body 'n={{ id }}'"), "write {id}"),
+        ("id\n1\n".into(), with(r#"--body '["{user{name}}"]'"#), "`{ name }`"),
         (format!("{good}\n\nexample.com/a\n").into(), String::new(), "in: line 3: not a URL"),
         (format!("example.com/a\n{good}\n").into(), String::new(), "line 1: not a URL"),
         (format!("{good}\r\nftp://example.com/\r\n").into(), String::new(), "line 2: not a URL"),

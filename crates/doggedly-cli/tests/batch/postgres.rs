@@ -65,6 +65,24 @@ fn a_dead_workers_jobs_move_on_and_no_post_is_sent_twice() {
 }
 
 #[test]
+fn two_inputs_with_one_stem_are_not_merged() {
+    let (server, mut workspace) = (Server::start(), Workspace::new());
+    shared(&mut workspace);
+    let stem = format!("in-{}", fastrand::u64(..));
+    let run = |extension: &str, paths: &[&str], flags: &str| {
+        let name = format!("{stem}.{extension}");
+        workspace.write_lines(&name, paths.iter().map(|path| server.url(path)));
+        workspace.run(&format!("batch {name} --state '${{DATABASE}}' {flags}"))
+    };
+    run("txt", &["/a", "/b"], "").exits(0);
+    run("txt", &["/c", "/b", "/a"], "").exits(0).says("3 of 3");
+    run("list", &["/a", "/x"], "").exits(2).says("its own --name");
+    assert_eq!(server.stats().requests, 3);
+    run("list", &["/a", "/x"], &format!("--name {stem}")).exits(0);
+    assert_eq!(server.stats().requests, 4);
+}
+
+#[test]
 fn a_database_out_of_reach_is_bad_usage_and_its_password_stays_secret() {
     let server = Server::start();
     let workspace = Workspace::with_jobs(&server, 1);

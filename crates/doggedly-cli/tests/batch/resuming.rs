@@ -52,13 +52,70 @@ fn rows_that_differ_only_in_a_header_are_not_mistaken_for_each_other() {
     workspace.write("in.csv", "user\nann\nbob\n");
     workspace.batch(&command).exits(0);
     workspace.write("in.csv", "user\ncat\nann\nbob\n");
-    workspace.batch(&command).exits(2).says("line 3");
+    workspace.batch(&command).exits(2).says("line 2: rows without ids");
     workspace.write("in.csv", "user\nann\nbob\ncat\n");
     workspace.batch(&command).exits(0);
     let mut users: Vec<_> =
         server.log().iter().map(|seen| seen.headers["x-user"].clone()).collect();
     users.sort();
     assert_eq!(users, ["ann", "bob", "cat"]);
+}
+
+/// POSTs to one URL, each for an account. `-` has no headers.
+fn write_accounts(workspace: &Workspace, server: &Server, accounts: &str) {
+    let rows = accounts.split(' ').map(|account| {
+        let headers = (account != "-").then(|| json!({"X-Account": account}));
+        json!({"url": server.url("/pay"), "method": "POST", "headers": headers})
+    });
+    workspace.write_lines("in.jsonl", rows);
+}
+
+#[test]
+fn no_change_among_twins_sends_one_in_the_place_of_another() {
+    for (before, after) in [
+        ("ann", "bob ann"),
+        ("ann bob", "bob"),
+        ("ann bob", "bob ann"),
+        ("ann bob cy", "ann cy"),
+        ("ann ann", "bob ann ann"),
+        ("-", "bob -"),
+        ("- bob", "bob"),
+        ("ann -", "-"),
+    ] {
+        let (server, workspace) = (Server::start(), Workspace::new());
+        write_accounts(&workspace, &server, before);
+        workspace.batch("in.jsonl --limit 1").exits(0);
+        write_accounts(&workspace, &server, after);
+        workspace.batch("in.jsonl").exits(2).says("differ only in their headers");
+        write_accounts(&workspace, &server, before);
+        workspace.batch(&format!("- -o {RESULTS} < in.jsonl")).exits(0);
+        let log = server.log();
+        let mut sent: Vec<_> =
+            log.iter().map(|seen| seen.header("x-account").unwrap_or("-")).collect();
+        sent.sort_unstable();
+        assert_eq!(sent.join(" ").replace("- ann", "ann -"), before);
+    }
+}
+
+#[test]
+fn rows_without_twins_may_change_their_headers() {
+    let (server, workspace) = (Server::start(), Workspace::new());
+    write_accounts(&workspace, &server, "old old");
+    workspace.batch("in.jsonl --limit 1").exits(0);
+    write_accounts(&workspace, &server, "new new");
+    workspace.batch("in.jsonl").exits(0);
+    let sent: Vec<_> = server.log().iter().map(|seen| seen.headers["x-account"].clone()).collect();
+    assert_eq!(sent, ["old", "new"]);
+}
+
+#[test]
+fn urls_that_differ_only_in_a_password_are_twins() {
+    let server = Server::start();
+    let url = |key: &str| server.url("/me").replace("://", &format!("://api:{key}@"));
+    let workspace = Workspace::with_urls([url("one")]);
+    workspace.batch("in.txt").exits(0);
+    workspace.write_lines("in.txt", [url("two"), url("one")]);
+    workspace.batch("in.txt").exits(2).says("differ only in their headers");
 }
 
 #[test]
@@ -97,7 +154,11 @@ fn an_edited_results_file_is_set_aside_and_written_anew() {
     workspace.batch("in.txt").exits(0);
     let whole = workspace.read(RESULTS);
     let (first, rest) = whole.split_once('\n').unwrap();
-    for (edited, aside) in [(rest.to_owned(), "old"), (format!("{whole}{first}\n"), "old2")] {
+    for (edited, aside) in [
+        (rest.to_owned(), "old"),
+        (format!("{whole}{first}\n"), "old2"),
+        (whole.replacen(":200,", ":20000,", 1), "old3"),
+    ] {
         workspace.write(RESULTS, &edited);
         workspace.batch("in.txt").exits(0).says("written anew");
         assert_eq!(workspace.read(RESULTS), whole);

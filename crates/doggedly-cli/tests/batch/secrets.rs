@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use doggedly_flaky::{Reply, Seen, Server};
+use serde_json::json;
 
 use crate::workspace::{RESULTS, STATE, Workspace};
 
@@ -60,6 +61,68 @@ fn variables_and_header_flags_are_neither_shown_nor_stored() {
 }
 
 #[test]
+fn a_good_answer_loses_the_credentials_that_it_echoes_and_nothing_else() {
+    let (server, mut workspace) = (Server::start(), Workspace::new());
+    server.handle(|seen: &Seen| {
+        let headers = ["authorization", "accept", "x-api-key"].map(|name| seen.header(name));
+        let echo = json!({"next": seen.query, "headers": headers}).to_string().into_bytes();
+        let lead: &[u8] = match &*seen.path {
+            "/json" => b"",
+            "/text" => b"see ",
+            _ => b"\xff",
+        };
+        Some(Reply::status(200).body([lead, &echo].concat()))
+    });
+    workspace.write("in.csv", "page\njson\ntext\nbytes\n");
+    for (name, value) in [
+        ("T", "CANARY/one"),
+        ("MY_SECRET", "CANARY-two"),
+        ("REGION", "eu"),
+        ("MODEL", "large-2-mini"),
+    ] {
+        workspace.set(name, value);
+    }
+    let arguments = format!(
+        "in.csv --id page --url '{}' -H 'Authorization: Bearer CANARY-three' -H 'Accept: application/json' -H 'X-Api-Key: next'",
+        server.url("/{page}?token=${T}&s=${MY_SECRET}&r=${REGION}&m=${MODEL}")
+    );
+    workspace.batch(&arguments).exits(0);
+    let masked = json!({
+        "next": "token=***&s=***&r=eu&m=large-2-mini",
+        "headers": ["Bearer ***", "application/json", "next"],
+    });
+    let results = workspace.results();
+    let body =
+        |id: &str, field: &str| results.iter().find(|it| it["id"] == id).unwrap()[field].clone();
+    assert_eq!(body("json", "json"), masked);
+    assert_eq!(body("text", "text"), format!("see {masked}"));
+    let bytes = 1 + masked.to_string().len();
+    assert_eq!(body("bytes", "base64").as_str().unwrap().len(), bytes.div_ceil(3) * 4);
+    for name in workspace.files(".") {
+        assert!(!workspace.read(&name).contains("CANARY"), "{name}");
+    }
+    workspace.batch(&format!("{arguments} --fresh --save saved")).exits(0);
+    let saved = format!("saved/{}", workspace.files("saved")[0]);
+    assert!(workspace.read(&saved).contains("Bearer CANARY-three"));
+}
+
+#[test]
+fn a_results_row_hides_the_cells_that_hold_credential_headers() {
+    let (server, workspace) = (Server::start(), Workspace::new());
+    let url = server.url("/a");
+    workspace.write(
+        "in.csv",
+        format!("url;Headers;t;order\n{url};{};CANARY;7\n", json!({"X-Key": "CANARY"})),
+    );
+    workspace.batch("in.csv -H 'Authorization: Bearer {t}' -H 'Idempotency-Key: {order}'").exits(0);
+    assert_eq!(
+        workspace.results()[0]["row"],
+        json!({"url": url, "Headers": "***", "t": "***", "order": "7"})
+    );
+    assert_eq!(server.log()[0].header("x-key"), Some("CANARY"));
+}
+
+#[test]
 fn secrets_in_the_input_are_not_shown() {
     let (server, workspace) = (indiscreet(), Workspace::new());
     let urls = ["fine", "refused", "moved", "found", "dropped"].map(|page| {
@@ -82,6 +145,8 @@ fn errors_about_input_and_flags_quote_no_secret() {
         "in.txt -H 'Bearer CANARY'",
         "in.txt --state mysql://ann:CANARY@db.test/jobs",
         "'http://api.test/?token=CANARY'",
+        "in.txt --state 'host=127.0.0.1 port=5432 password=CANARY'",
+        "in.txt --state 'Host=127.0.0.1;Password=CANARY'",
     ] {
         let ran = workspace.batch(arguments).exits(2);
         assert!(!ran.stderr.contains("CANARY"), "{}", ran.stderr);

@@ -3,6 +3,7 @@
 //! What is sent when is decided in `doggedly-queue`, which calls the [`Sender`] for each try.
 
 mod clients;
+mod echoes;
 mod exchange;
 mod expect;
 mod load;
@@ -15,7 +16,9 @@ mod save;
 mod sender;
 mod setback;
 mod step;
+mod twins;
 
+pub use echoes::Echoes;
 pub use exchange::connect_timeout;
 pub use expect::Expect;
 pub use load::{Input, LoadError, digest, load};

@@ -8,6 +8,7 @@ use http::HeaderValue;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
+use super::Echoes;
 use crate::input::nests_too_deeply;
 
 /// How every line begins.
@@ -17,7 +18,7 @@ pub(super) const LINE_START: &[u8] = b"{\"id\":";
 pub(super) enum Content<'a> {
     Json(Cow<'a, str>),
     Text(Cow<'a, str>),
-    Binary(&'a [u8]),
+    Binary(Cow<'a, [u8]>),
     File(String),
 }
 
@@ -29,7 +30,7 @@ impl<'a> Content<'a> {
         let utf8 = str::from_utf8(body).ok().filter(|_| memchr::memchr(0, body).is_none());
         let Some(text) = utf8.map(Cow::Borrowed).or_else(|| in_charset(body, content_type()))
         else {
-            return Self::Binary(body);
+            return Self::Binary(body.into());
         };
         let json = bare(&text);
         let meant = expects_json || json.starts_with(['{', '[']) || content_type().contains("json");
@@ -38,6 +39,23 @@ impl<'a> Content<'a> {
         } else {
             Self::Text(text)
         }
+    }
+
+    /// The body without the credentials that it echoes.
+    pub fn without(self, echoes: &Echoes) -> Self {
+        let masked = match &self {
+            Self::Json(text) => echoes.mask(text).map(|text| {
+                // A mask in the place of a number is no JSON.
+                match serde_json::from_str::<IgnoredAny>(bare(&text)) {
+                    Ok(_) => Self::Json(text.into()),
+                    Err(_) => Self::Text(text.into()),
+                }
+            }),
+            Self::Text(text) => echoes.mask(text).map(|text| Self::Text(text.into())),
+            Self::Binary(bytes) => echoes.mask_bytes(bytes).map(|bytes| Self::Binary(bytes.into())),
+            Self::File(_) => None,
+        };
+        masked.unwrap_or(self)
     }
 
     pub fn json(&self) -> Option<&str> {

@@ -86,7 +86,7 @@ impl ResultsFile {
             return Ok(Repair::default());
         }
         let mut repair = Repair::default();
-        let kept = match whole_lines_of(batch, self.file.get_ref())? {
+        let kept = match whole_lines_of(batch, self.file.get_ref(), counts.result_bytes)? {
             Some(lines) => {
                 self.file
                     .get_ref()
@@ -152,7 +152,12 @@ struct WholeLines {
 /// The file's whole lines, if they are the first of the batch's results.
 ///
 /// Only the last is compared: had any line been added, removed or moved, another would stand there.
-fn whole_lines_of(batch: &Batch, file: &File) -> Result<Option<WholeLines>, ResultsError> {
+/// An edit within a line shows in the length, which with the missing lines must make `total_bytes`.
+fn whole_lines_of(
+    batch: &Batch,
+    file: &File,
+    total_bytes: u64,
+) -> Result<Option<WholeLines>, ResultsError> {
     let mut lines = WholeLines::default();
     let mut buffer = vec![0; BUFFER_BYTES];
     let mut offset = 0;
@@ -169,19 +174,17 @@ fn whole_lines_of(batch: &Batch, file: &File) -> Result<Option<WholeLines>, Resu
     let Some(skip) = lines.count.checked_sub(1) else {
         return Ok(Some(lines));
     };
-    let mut same = None;
-    let compared = batch.results(Order::Finished { skip }, |_, stored| {
-        buffer.resize(stored.len(), 0);
-        let fits = stored.len() as u64 == lines.end - lines.last_start;
-        same = Some(
-            fits && file.read_exact_at(&mut buffer, lines.last_start).is_ok() && buffer == stored,
-        );
-        Err(io::Error::other("one is enough"))
-    });
-    if same.is_none() {
-        compared?;
-    }
-    Ok((same == Some(true)).then_some(lines))
+    let (mut same, mut bytes) = (None, lines.last_start);
+    batch.results(Order::Finished { skip }, |_, stored| {
+        bytes += stored.len() as u64;
+        same.get_or_insert_with(|| {
+            buffer.resize(stored.len(), 0);
+            let fits = stored.len() as u64 == lines.end - lines.last_start;
+            fits && file.read_exact_at(&mut buffer, lines.last_start).is_ok() && buffer == stored
+        });
+        Ok(())
+    })?;
+    Ok((same == Some(true) && bytes == total_bytes).then_some(lines))
 }
 
 /// Renames the file to the first free one of `NAME.old`, `NAME.old2`…

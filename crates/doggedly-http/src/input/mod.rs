@@ -7,6 +7,7 @@
 mod json;
 mod lines;
 mod plan;
+mod quotes;
 mod reader;
 mod request;
 mod row;

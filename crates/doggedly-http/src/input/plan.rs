@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
+use doggedly_core::Redactor;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -40,6 +41,10 @@ pub struct Plan {
     fixed_headers: HeaderMap,
     row_headers: Vec<(HeaderName, Template)>,
     id: Option<String>,
+    /// What stands in braces in the body or a header, but is no placeholder.
+    braced: Vec<String>,
+    /// The columns that hold credentials for headers.
+    hidden: Vec<String>,
     digest: u64,
     urls: UrlParser,
 }
@@ -49,11 +54,14 @@ impl Plan {
     pub fn new(flags: &Flags, variables: &mut Variables) -> Result<Self, Invalid> {
         let within = |flag: &'static str| move |cause: Invalid| Invalid(format!("{flag}: {cause}"));
         let mut fixed_headers = HeaderMap::new();
-        let mut row_headers = Vec::new();
+        let (mut row_headers, mut braced, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
         for line in &flags.headers {
             let (name, value) = headers::split(line).map_err(Invalid::new).map_err(within("-H"))?;
             refuse_framing(&name).map_err(within("-H"))?;
             let template = Template::verbatim(value, variables).map_err(within("-H"))?;
+            braced.extend(template.braced().map(String::from));
+            let credentials = template.columns().filter(|column| is_credential(&name, column));
+            hidden.extend(credentials.map(String::from));
             match template.constant() {
                 Some(value) => {
                     let value = headers::value(&name, &value)
@@ -69,10 +77,15 @@ impl Plan {
         let body = flags.body.as_deref().map(|body| Body::new(body, declared, variables));
         let method = flags.method.as_deref().map(parse_method).transpose().map_err(within("-X"))?;
         let shape = (&flags.url, method.as_ref().map(Method::as_str), &flags.body, &flags.id);
+        let body = body.transpose().map_err(within("--body"))?;
+        braced.extend(body.iter().flat_map(|body| body.template.braced()).map(String::from));
+        hidden.extend(flags.url.is_none().then(|| "headers".to_owned()));
         let plan = Self {
             digest: xxh3_64(&serde_json::to_vec(&shape).map_err(Invalid::new)?),
             url: url.transpose().map_err(within("--url"))?,
-            body: body.transpose().map_err(within("--body"))?,
+            body,
+            braced,
+            hidden,
             method,
             fixed_headers,
             row_headers,
@@ -109,9 +122,19 @@ impl Plan {
         templates.flat_map(Template::columns).chain(self.id.as_deref())
     }
 
-    /// The row as its result shows it: whole, unless it only described a request.
-    pub fn shown_row<'a>(&self, row: &Row<'a>) -> Option<&'a str> {
-        row.json().filter(|_| self.url.is_some() || row.source == Source::Table)
+    /// The row as its result shows it, unless it only described a request. Its headers are masked,
+    /// and its URLs go through `redactor` if there is one.
+    pub fn shown_row<'a>(
+        &self,
+        row: &Row<'a>,
+        redactor: Option<&Redactor>,
+    ) -> Option<Cow<'a, str>> {
+        let whole = row.json().filter(|_| self.url.is_some() || row.source == Source::Table)?;
+        let is_hidden = |name: &str| self.hidden.iter().any(|column| same_name(name, column));
+        Some(match redactor {
+            None if !row.names().any(is_hidden) => whole.into(),
+            _ => row.redacted(is_hidden, redactor).into(),
+        })
     }
 
     /// One of the [`FIELDS`], which mean nothing special in a row that fills a URL template.
@@ -173,6 +196,14 @@ impl Plan {
 
     /// Checks everything about a row that could keep it from being sent.
     pub fn check<'a>(&self, row: &Row<'a>) -> Result<(Request, Identity<'a>), Invalid> {
+        if let Some(name) =
+            self.braced.iter().find(|name| row.names().any(|it| same_name(it, name)))
+        {
+            refuse!(
+                "`{name}` stands in braces in --body or -H, but not as a placeholder; write {{{}}} for that column, or {{ {name} }} to send the braces",
+                placeholder(name)
+            );
+        }
         let request = self.request(row)?;
         if self.url.is_none() && row.source == Source::Json {
             let known =
@@ -196,14 +227,20 @@ impl Plan {
             _ => request.body.as_deref().unwrap_or_default().into(),
         };
         let identity = request.identify(id.map(Cell::text).transpose()?, &written_body)?;
-        Ok((request, Identity { own_headers: self.own_headers(row)?, ..identity }))
+        let own_headers = self.own_headers(row, &request)?;
+        Ok((request, Identity { own_headers, ..identity }))
     }
 
-    fn own_headers(&self, row: &Row) -> Result<Option<u64>, Invalid> {
+    fn own_headers(&self, row: &Row, request: &Request) -> Result<Option<u64>, Invalid> {
         let columns = self.row_headers.iter().flat_map(|(_, template)| template.columns());
-        let mut cells =
-            columns.map(|column| row.get(column)).chain(self.field(row, "headers").transpose());
-        cells.try_fold(None, |digest, cell| {
+        let password = request.url.password().filter(|_| request.written_url.is_none());
+        let mut cells = columns
+            .map(|column| row.get(column))
+            .chain(self.field(row, "headers").transpose())
+            .chain(password.map(|password| Ok(Cell::Text(password.into()))));
+        let possible = self.url.is_none()
+            && (row.source == Source::Json || row.names().any(|name| same_name(name, "headers")));
+        cells.try_fold(possible.then_some(0), |digest, cell| {
             Ok(Some(xxh3_64_with_seed(cell?.text()?.as_bytes(), digest.unwrap_or(0))))
         })
     }
@@ -258,6 +295,20 @@ impl Plan {
         };
         Ok(Some(body))
     }
+}
+
+/// Whether a column that goes into this header is a credential. One name alone would not show it:
+/// `Idempotency-Key: {order}` and `X-Shelf: {key}` are data.
+fn is_credential(header: &HeaderName, column: &str) -> bool {
+    let is_secret = |name| Redactor::new().header(name, "") == Redactor::MASK;
+    let name = header.as_str();
+    header == AUTHORIZATION || (is_secret(name) && is_secret(column) && !name.contains("idempoten"))
+}
+
+/// How a column's name is written in a template.
+fn placeholder(column: &str) -> String {
+    let lead = if column.starts_with(|c: char| c.is_ascii_digit()) { "_" } else { "" };
+    lead.to_owned() + &column.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "_")
 }
 
 /// A wrong length would cut the body short, or run it into the next request.

@@ -95,6 +95,14 @@ impl<'a> Reader<'a> {
         Ok(Self { format, stored: Vec::new() })
     }
 
+    /// The line of a table's header, if text above it is passed over.
+    pub fn header_below_title(&self) -> Option<u64> {
+        match &self.format {
+            Format::Table(table) => table.header_below_title,
+            _ => None,
+        }
+    }
+
     /// The next job's line number and its stored form, which [`Row::parse`](super::Row::parse) reads.
     pub fn next_job(&mut self) -> Result<Option<(u64, &[u8])>, InputError> {
         let stored = &mut self.stored;
@@ -192,7 +200,7 @@ fn push_url(stored: &mut Vec<u8>, line: &str, tabular: bool) -> Result<(), Inval
     let url = if tabular { cell } else { line };
     if url.contains('\t') || (tabular && url.contains([',', ';'])) {
         refuse!(
-            "several cells, but no header line; add one with a `url` column, or give --url with a template"
+            "several cells, but no header line names them; put quotes around a URL that holds `,` or `;`, or else name every column, one of them `url`"
         );
     }
     if url.contains(' ') && url.split(' ').skip(1).any(|word| is_url(word) || word.starts_with('#'))

@@ -37,7 +37,8 @@ pub struct Identity<'a> {
     pub derived: bool,
     /// Changes with the method, the URL or the body.
     pub fingerprint: u64,
-    /// Changes with what the row puts into headers, if it puts anything there.
+    /// Changes with what the row puts into headers, its URL's password included. It is 0 if the row
+    /// puts nothing there, and None if no other row with this request could.
     pub own_headers: Option<u64>,
 }
 

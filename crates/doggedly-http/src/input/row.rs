@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use doggedly_core::Redactor;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -68,13 +69,21 @@ impl<'a> Row<'a> {
         (self.source != Source::List).then_some(self.text)
     }
 
-    /// The row as a JSON object, with each cell that is a URL passed through `change`.
-    pub fn with_urls(&self, change: impl Fn(&str) -> Cow<str>) -> String {
-        let members = self.cells.iter().map(|(name, value)| match Cell::Json(value.get()).text() {
-            Ok(text) if value.get().starts_with('"') && text.contains("://") => {
-                format!("{}:{}", quoted(name), quoted(&change(&text)))
-            }
-            _ => format!("{}:{value}", quoted(name)),
+    /// The row as a JSON object, with its hidden columns masked and its URLs redacted.
+    pub(super) fn redacted(
+        &self,
+        is_hidden: impl Fn(&str) -> bool,
+        urls: Option<&Redactor>,
+    ) -> String {
+        let members = self.cells.iter().map(|(name, value)| {
+            let shown = match (Cell::Json(value.get()).text(), urls) {
+                (Ok(text), _) if !text.is_empty() && is_hidden(name) => quoted(Redactor::MASK),
+                (Ok(text), Some(urls)) if value.get().starts_with('"') && text.contains("://") => {
+                    quoted(&urls.url(&text))
+                }
+                _ => value.get().to_owned(),
+            };
+            format!("{}:{shown}", quoted(name))
         });
         format!("{{{}}}", members.collect::<Vec<_>>().join(","))
     }
@@ -165,7 +174,7 @@ pub(super) fn no_such_column<'n>(column: &str, names: impl Iterator<Item = &'n s
         |name: &&str| !name.is_empty() && name.len() <= 32 && !name.contains(['=', '@', '/']);
     let names: Vec<_> = names.filter(is_name).take(20).collect();
     Invalid(format!(
-        "there is no column `{column}`, only: {}; use one of those, or add a header line that names it",
+        "there is no column `{column}`, only: {}; use one of those, or add a header line that names it (braces that a body is to keep need spaces: `{{ {column} }}`)",
         if names.is_empty() { "unnamed ones".into() } else { names.join(", ") }
     ))
 }

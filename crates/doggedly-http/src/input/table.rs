@@ -6,6 +6,7 @@ use std::io::{self, Chain, Read, Take};
 use csv::ByteRecord;
 
 use super::lines::{self, MAX_LINE_BYTES};
+use super::quotes::Quotes;
 use super::{InputError, Invalid, json, refuse, row};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -17,12 +18,12 @@ const MAX_TITLE_ROWS: usize = 30;
 /// after the quote, which the CSV library does not count as an error.
 const END_ROW: &[u8] = b"\n\0\n";
 
-fn csv_reader<R: Read>(source: R, separator: u8) -> csv::Reader<R> {
+fn csv_reader<R: Read>(source: R, separator: u8) -> csv::Reader<Quotes<R>> {
     csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
         .delimiter(separator)
-        .from_reader(source)
+        .from_reader(Quotes::new(source, separator))
 }
 
 /// Where a table's header is.
@@ -34,7 +35,8 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// The first of the widest rows in `head` that has all these columns.
+    /// The first row in `head` that has all these columns. One with several cells goes before one
+    /// with a single cell, which may be a title. With no column to go by, it is the first row.
     pub fn find(head: &[u8], columns: &[&str]) -> Result<Self, Invalid> {
         let carriage_returns =
             memchr::memchr2(b'\r', b'\n', head).is_some_and(|end| head[end] == b'\r');
@@ -51,15 +53,18 @@ impl Header {
                     .collect(),
             })
         });
-        let Some(best) = candidates.min_by_key(|header| {
+        let candidates = candidates.filter(|header| !is_filler(&header.names));
+        let Some(mut best) = candidates.min_by_key(|header| {
             let missing = columns.iter().filter(|column| !header.has(column)).count();
-            // With no column to go by, a wider row further down is only a row with commas in it.
-            let lost = missing == columns.len();
-            let width = if lost { header.width().min(2) } else { header.width() };
+            let width = if columns.is_empty() { 0 } else { header.width().min(2) };
             (missing, Reverse(width), header.rows_above, Reverse(header.width()))
         }) else {
             refuse!("there is no header line");
         };
+        if columns.is_empty() {
+            // If this is a title padded with separators, the rows below must not fit under it.
+            best.names.truncate(best.width());
+        }
         match columns.iter().find(|column| !best.has(column)) {
             Some(column) => Err(row::no_such_column(column, best.names.iter().map(String::as_str))),
             None => Ok(best),
@@ -70,14 +75,20 @@ impl Header {
         self.names.iter().any(|name| row::same_name(name, column))
     }
 
-    /// How many columns have a name.
+    /// How many columns there are up to the last with a name. An index before it often has none.
     pub fn width(&self) -> usize {
-        self.names.iter().filter(|name| !name.is_empty()).count()
+        self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
     }
 }
 
+/// Whether a row is empty, whatever its separator, or only tells Excel what that is.
+fn is_filler(cells: &[impl AsRef<[u8]>]) -> bool {
+    let is_blank = |cell: &[u8]| cell.iter().all(|byte| SEPARATORS.contains(byte) || *byte == b' ');
+    cells.iter().all(|cell| is_blank(cell.as_ref().strip_prefix(b"sep=").unwrap_or(cell.as_ref())))
+}
+
 pub(super) struct Table<R> {
-    reader: csv::Reader<Take<Chain<R, &'static [u8]>>>,
+    reader: csv::Reader<Quotes<Take<Chain<R, &'static [u8]>>>>,
     record: ByteRecord,
     transcoded: bool,
     carriage_returns: bool,
@@ -89,6 +100,8 @@ pub(super) struct Table<R> {
     line: u64,
     /// The line of the latest row, if that looks like a spreadsheet's totals.
     totals: Option<u64>,
+    /// The header's line, if there is text above it.
+    pub header_below_title: Option<u64>,
 }
 
 impl<R: Read> Table<R> {
@@ -114,10 +127,17 @@ impl<R: Read> Table<R> {
             fewest_cells,
             line: 0,
             totals: None,
+            header_below_title: None,
         };
-        for _ in 0..=header.rows_above {
+        let mut titled = false;
+        for _ in 0..header.rows_above {
             table.advance()?;
+            table.has_stray_quote();
+            titled |= !is_filler(&table.record.iter().collect::<Vec<_>>());
         }
+        table.advance()?;
+        table.refuse_stray_quote()?;
+        table.header_below_title = titled.then_some(table.line);
         for name in &table.record {
             lines::as_text(name, transcoded).map_err(|cause| cause.at(table.line))?;
         }
@@ -127,14 +147,14 @@ impl<R: Read> Table<R> {
     /// Reads the next record, and says whether there was one.
     fn advance(&mut self) -> Result<bool, InputError> {
         // Beyond the longest row, the library needs room to fill its buffer.
-        self.reader.get_mut().set_limit(MAX_LINE_BYTES as u64 + (64 << 10));
+        self.reader.get_mut().source.set_limit(MAX_LINE_BYTES as u64 + (64 << 10));
         let more = self.reader.read_byte_record(&mut self.record).map_err(io::Error::from)?;
         let cells = self.record.as_slice();
         if !more || cells == b"\0" {
             return Ok(false);
         }
         self.line = self.first_line();
-        if cells.len() > MAX_LINE_BYTES || self.reader.get_ref().limit() == 0 {
+        if cells.len() > MAX_LINE_BYTES || self.reader.get_ref().source.limit() == 0 {
             return Err(lines::too_long().at(self.line));
         }
         if cells.ends_with(END_ROW) {
@@ -144,6 +164,22 @@ impl<R: Read> Table<R> {
             .at(self.line));
         }
         Ok(true)
+    }
+
+    /// Whether text follows a closing quote in the record just read. It answers once.
+    fn has_stray_quote(&mut self) -> bool {
+        let end = self.reader.position().byte();
+        self.reader.get_mut().stray_before(end)
+    }
+
+    fn refuse_stray_quote(&mut self) -> Result<(), InputError> {
+        if self.has_stray_quote() {
+            return Err(Invalid::new(
+                "a cell starts with a quote but goes on after the closing one; put the whole cell in quotes and double those inside it, or export the file as CSV with quoting",
+            )
+            .at(self.line));
+        }
+        Ok(())
     }
 
     /// The line on which the record just read begins.
@@ -161,6 +197,7 @@ impl<R: Read> Table<R> {
     /// Appends the next row to `stored` as a JSON object, and returns its line.
     pub fn next(&mut self, stored: &mut Vec<u8>) -> Result<Option<u64>, InputError> {
         while self.advance()? {
+            self.refuse_stray_quote()?;
             if self.write(stored).map_err(|cause| cause.at(self.line))? {
                 let label = String::from_utf8_lossy(&self.record[0]);
                 let is_totals = ["total", "totals", "sum", "grand total"]
@@ -187,13 +224,17 @@ impl<R: Read> Table<R> {
         let Some(last_filled) = cells.iter().rposition(|cell| !cell.is_empty()) else {
             return Ok(false);
         };
-        if last_filled > 0 && cells == self.names {
+        if last_filled > 0
+            && cells
+                .get(..last_filled.max(self.names.len() - 1) + 1)
+                .is_some_and(|cells| cells == self.names)
+        {
             return Ok(false);
         }
         let (found, expected) = (cells.len(), self.names.len());
         if last_filled >= expected {
             refuse!(
-                "{found} cells, but the header has {expected}; put quotes around a value that holds the separator"
+                "{found} cells, but the header has {expected}; put quotes around a value that holds the separator, or remove any title above the header"
             );
         }
         if found < self.fewest_cells {

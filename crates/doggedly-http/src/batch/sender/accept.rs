@@ -29,7 +29,7 @@ impl Sender<'_> {
         response: &mut Answer,
         note: &mut Note,
     ) -> Result<Bytes, Setback> {
-        let SenderSettings { plan, redactor, expect, save, max_body, .. } = &self.settings;
+        let SenderSettings { plan, redactor, echoes, expect, save, max_body, .. } = &self.settings;
         let id = attempt.job.id();
         let mut file = save
             .as_ref()
@@ -60,10 +60,7 @@ impl Sender<'_> {
             content = Content::File(file.keep(step.url(), content_type).map_err(Setback::Disk)?);
         }
         let url = redactor.url(step.request.written_url());
-        let row = plan.shown_row(&step.row).map(|row| match url {
-            Cow::Borrowed(_) => Cow::Borrowed(row),
-            Cow::Owned(_) => step.row.with_urls(|url| redactor.url(url)).into(),
-        });
+        let row = plan.shown_row(&step.row, matches!(url, Cow::Owned(_)).then_some(redactor));
         let facts = Facts {
             id,
             url: &url,
@@ -72,6 +69,6 @@ impl Sender<'_> {
             attempts: attempt.number,
             elapsed_ms: record::millis(attempt.elapsed + note.started.elapsed()),
         };
-        Ok(result::line(&facts, row.as_deref(), &content).into())
+        Ok(result::line(&facts, row.as_deref(), &content.without(echoes)).into())
     }
 }

@@ -14,6 +14,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 
 use super::clients::Clients;
+use super::echoes::Echoes;
 use super::exchange::{Carrier, Patience};
 use super::expect::Expect;
 use super::record::Note;
@@ -40,6 +41,8 @@ pub struct SenderSettings<'a> {
     pub variables: &'a Variables,
     /// Knows every secret of the flags.
     pub redactor: Redactor,
+    /// Masks the flags' credentials in bodies.
+    pub echoes: Echoes,
     /// How to connect.
     pub client: ClientOptions,
     /// The proxies to go through, and the control that stops the run when none is left.

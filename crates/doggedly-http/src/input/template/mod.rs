@@ -8,7 +8,7 @@ pub(super) use body::{Body, content_type};
 use place::Place;
 pub(crate) use place::RESERVED;
 
-use super::{Invalid, Row};
+use super::{Invalid, Row, refuse};
 use crate::client::Variables;
 
 /// What to write where a variable stands.
@@ -42,7 +42,36 @@ impl Template {
                 None => split_columns(piece, &mut pieces),
             })
             .map_err(Invalid::new)?;
+        for three in pieces.windows(3) {
+            if let [Piece::Literal(before), Piece::Column { name, .. }, Piece::Literal(after)] =
+                three
+                && before.ends_with('{')
+                && after.starts_with('}')
+            {
+                refuse!(
+                    "{{{{{name}}}}} would send the value in braces; write {{{name}}}, or {{ {{{name}}} }} if that is meant"
+                );
+            }
+        }
         Ok(Self { pieces })
+    }
+
+    /// What stands in braces and could be a column's name, but is no placeholder.
+    pub fn braced(&self) -> impl Iterator<Item = &str> {
+        let literals = self.pieces.iter().filter_map(|piece| match piece {
+            Piece::Literal(literal) => Some(literal),
+            _ => None,
+        });
+        let names = literals.flat_map(|literal| {
+            literal.match_indices('{').filter_map(|(open, _)| {
+                let rest = &literal[open + 1..];
+                let (name, after) = rest.split_at(rest.find(['{', '}', '"'])?);
+                // Spaces say that braces are meant, except in other tools' `{{ name }}`.
+                let doubled = literal[..open].ends_with('{') && after.starts_with("}}");
+                (after.starts_with('}') && (doubled || name == name.trim())).then(|| name.trim())
+            })
+        });
+        names.filter(|name| name.contains(char::is_alphanumeric))
     }
 
     pub fn columns(&self) -> impl Iterator<Item = &str> {

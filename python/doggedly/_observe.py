@@ -275,7 +275,10 @@ def _may_be_spent(error: BaseException, method: str, body: object) -> bool:
     """Not every error leads back to the body, so a stream among the arguments counts as one."""
     arguments = _trace.arguments(error) if method in ("POST", "PUT", "PATCH") else []
     plain = [
-        it for it in arguments if isinstance(it, io.IOBase) or type(it).__module__ == "builtins"
+        it
+        for it in arguments
+        if (isinstance(it, io.IOBase) and not it.closed and it.readable())
+        or type(it).__module__ == "builtins"
     ]
     return any(map(_is_open_stream, (body, *plain)))
 

@@ -73,4 +73,9 @@ class _Finishing:
 
 def _hook_failed() -> None:
     # A broken counter or pager must not cost the caller the result or the original error.
-    logger().exception("a hook raised an exception, which was ignored")
+    import traceback
+
+    # Without its context, which is the caller's error and may quote a URL's secrets.
+    logger().error(
+        "a hook raised an exception, which was ignored\n%s", traceback.format_exc(chain=False)
+    )

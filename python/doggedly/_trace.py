@@ -53,6 +53,13 @@ _CONNECTING = frozenset(
 )
 
 
+_READING_A_STREAM = frozenset(
+    ("aiohttp", name) for name in ("readany", "readuntil", "readchunk", "readexactly")
+)
+# Work cancelled here ran in another task or thread, so nothing shows that it had no effect.
+_OUT_OF_SIGHT = frozenset({("asyncio", "to_thread"), ("asyncio", "__aexit__")})
+
+
 def package(module: object) -> str:
     """The library that a module belongs to. Forks and twins share a name."""
     top = str(module).partition(".")[0]
@@ -115,16 +122,36 @@ def release_locals(error: BaseException) -> None:
 
 
 def arguments(error: BaseException) -> list[object]:
-    """The arguments of the outermost function, other than our own, that the error has passed."""
+    """What the outermost function that the error has passed, other than our own, was holding."""
     traceback = error.__traceback__
     while traceback and package(traceback.tb_frame.f_globals.get("__name__")) == "doggedly":
         traceback = traceback.tb_next
     if not traceback:
         return []
-    code, local = traceback.tb_frame.f_code, traceback.tb_frame.f_locals
-    return [
-        local.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    ]
+    values = list(traceback.tb_frame.f_locals.values())
+    level = values
+    for _ in range(3):  # Deep enough for kwargs["files"]["upload"][1].
+        level = [item for holder in level for item in _items(holder)]
+        values += level
+    return values
+
+
+def _items(holder: object) -> list[object]:
+    if isinstance(holder, (dict, list, tuple)) and len(holder) <= 100:
+        return list(holder.values() if isinstance(holder, dict) else holder)
+    return []
+
+
+def _streamed_from_aiohttp(error: BaseException) -> list[Request]:
+    """aiohttp's stream does not know its response, but whoever reads the stream does."""
+    held: list[Any] = []
+    traceback = error.__traceback__
+    while traceback:
+        held += traceback.tb_frame.f_locals.values()
+        traceback = traceback.tb_next
+    ours = [it for it in held if package(type(it).__module__) == "aiohttp"]
+    read = [it for it in ours if any(getattr(it, "content", None) is other for other in ours)]
+    return [request for response in read for request in _if_present(_of_aiohttp, response)]
 
 
 def was_connecting(chain: list[BaseException]) -> bool:
@@ -148,6 +175,11 @@ def requests(chain: list[BaseException]) -> list[Request]:
         for place, frame in _frames(link):
             if read := _REQUEST_IN_FRAME.get(place):
                 found += _if_present(read, frame.f_locals)
+            elif place in _READING_A_STREAM:
+                found += _streamed_from_aiohttp(link)
+            elif place in _OUT_OF_SIGHT and type(link).__name__ == "CancelledError":
+                waiter = type(frame.f_locals.get("self")).__name__
+                found += _COMMIT if waiter in ("TaskGroup", "NoneType") else []
         if read := _REQUEST_IN_ERROR.get(package(type(link).__module__)):
             found += _if_present(read, link)
         if "BaseExceptionGroup" in (base.__name__ for base in type(link).__mro__):
@@ -248,11 +280,16 @@ _REQUEST_IN_FRAME: dict[tuple[str, str], Callable[[Any], list[Request]]] = {
     ("httpx", "aiter_raw"): lambda local: [_sent(local["self"].request)],
     ("aiohttp", "_request"): _of_aiohttp_session,
     ("aiohttp", "read"): lambda local: _of_aiohttp(local["self"]),
-    ("urllib3", "urlopen"): lambda local: [(local["method"], local.get("headers"), None)],
+    ("urllib3", "urlopen"): lambda local: [
+        (local["method"], local.get("headers"), local.get("body"))
+    ],
     ("urllib", "open"): _of_urllib,
     ("http", "request"): lambda local: [(local["method"], local["headers"], local["body"])],
     ("http", "getresponse"): _of_http_client,
-    ("http", "read"): _of_http_client,
+    **{
+        ("http", name): _of_http_client
+        for name in ("read", "read1", "readinto", "readline", "peek")
+    },
     ("psycopg", "commit"): lambda local: _COMMIT,
     ("psycopg", "_commit_gen"): lambda local: _COMMIT,
     ("psycopg", "execute"): _of_psycopg,
@@ -267,5 +304,16 @@ _REQUEST_IN_FRAME: dict[tuple[str, str], Callable[[Any], list[Request]]] = {
 
 # A traceback with no function of these names has nothing to tell.
 WATCHED = frozenset(
-    {"raise_for_status", *(function for _, function in (*_CONNECTING, *_REQUEST_IN_FRAME))}
+    {
+        "raise_for_status",
+        *(
+            function
+            for _, function in (
+                *_CONNECTING,
+                *_READING_A_STREAM,
+                *_OUT_OF_SIGHT,
+                *_REQUEST_IN_FRAME,
+            )
+        ),
+    }
 )

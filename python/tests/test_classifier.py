@@ -2,12 +2,17 @@
 
 import asyncio
 import errno
+import functools
 import http.client
+import io
 import json
 import socket
 import ssl
+import time
+import urllib.request
 from contextlib import closing
 
+import aiohttp
 import anthropic
 import anyio
 import httpx
@@ -135,6 +140,27 @@ def test_a_post_is_found_in_a_group_of_errors(flaky):
             tasks.start_soon(client.post, url)
 
     assert judge(lambda: anyio.run(in_a_task_group), on=Exception)[1] == "unsafe"
+
+
+def test_a_post_is_found_behind_a_stream_a_thread_or_nested_files(flaky):
+    async def stream(url):
+        async with aiohttp.ClientSession() as session, session.post(url) as response:
+            async for _ in response.content.iter_any():
+                pass
+
+    def lines(url):
+        with urllib.request.urlopen(url, b"x", timeout=0.5) as response:
+            list(response)
+
+    def upload(url, files):
+        requests.post(url, files=files).raise_for_status()
+
+    in_thread = retry(attempt_timeout=0.01)(asyncio.to_thread)
+    assert judge(lambda: asyncio.run(stream(flaky.script("cut"))))[1] == "unsafe"
+    assert judge(lambda: lines(flaky.script("stall")))[1] == "unsafe"
+    assert judge(lambda: asyncio.run(in_thread(time.sleep, 0.5)))[1] == "unsafe"
+    work = functools.partial(upload, flaky.script(429), {"f": ("name", io.BytesIO(b"x"))})
+    assert judge(work)[1] == "unsafe"
 
 
 def ask_openai(url):

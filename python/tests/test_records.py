@@ -1,5 +1,6 @@
 """What is logged."""
 
+import asyncio
 import logging
 
 import pytest
@@ -33,6 +34,14 @@ def test_a_warning_per_retry_and_an_error_on_giving_up(caplog):
     )
     assert len({it.request_id for it in caplog.records}) == 1
     assert "CANARY" not in str([vars(it) for it in caplog.records])
+
+
+def test_a_broken_hook_does_not_log_the_callers_error(caplog):
+    script = Script(ConnectionError("CANARY"), "ok")
+    work = retry(script.later, wait=0, on_retry=lambda event: 1 / 0)
+    assert asyncio.run(work()) == "ok"
+    assert "ZeroDivisionError" in caplog.text
+    assert "CANARY" not in caplog.text
 
 
 def test_a_success_logs_nothing_and_a_name_replaces_the_functions(caplog):

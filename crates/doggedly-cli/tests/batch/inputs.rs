@@ -95,6 +95,7 @@ fn a_row_of_data_is_never_taken_for_the_header() {
     }
     let words = "--url 'http://api.test/{word}'";
     assert_eq!(urls("in.csv", ",word\n0,apple\n1,pear\n2,Word\n3,zoo\n", words).len(), 4);
+    assert_eq!(urls("in.csv", "Word,list,\nn,word,x\n1,a,2\n", words), ["http://api.test/a"]);
     assert_eq!(urls("in.csv", ",url\n0,http://api.test/a\n", ""), ["http://api.test/a"]);
     let workspace = Workspace::new();
     workspace.write("in.csv", "Word,\n\nword,n\napple,1\n");

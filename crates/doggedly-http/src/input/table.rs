@@ -35,8 +35,8 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// The first row in `head` that has all these columns. One with several cells goes before one
-    /// with a single cell, which may be a title. With no column to go by, it is the first row.
+    /// The first of the widest rows in `head` that has all these columns. With no column to go by,
+    /// it is the first row.
     pub fn find(head: &[u8], columns: &[&str]) -> Result<Self, Invalid> {
         let carriage_returns =
             memchr::memchr2(b'\r', b'\n', head).is_some_and(|end| head[end] == b'\r');
@@ -56,7 +56,12 @@ impl Header {
         let candidates = candidates.filter(|header| !is_filler(&header.names));
         let Some(mut best) = candidates.min_by_key(|header| {
             let missing = columns.iter().filter(|column| !header.has(column)).count();
-            let width = if columns.is_empty() { 0 } else { header.width().min(2) };
+            // Without the columns, a wider row further down is only a row with commas in it.
+            let width = match columns.len() {
+                0 => 0,
+                all if missing == all => header.width().min(2),
+                _ => header.width(),
+            };
             (missing, Reverse(width), header.rows_above, Reverse(header.width()))
         }) else {
             refuse!("there is no header line");
@@ -87,8 +92,11 @@ fn is_filler(cells: &[impl AsRef<[u8]>]) -> bool {
     cells.iter().all(|cell| is_blank(cell.as_ref().strip_prefix(b"sep=").unwrap_or(cell.as_ref())))
 }
 
+/// The input and then [`END_ROW`], handed out up to one row's limit at a time.
+type Bounded<R> = Take<Chain<R, &'static [u8]>>;
+
 pub(super) struct Table<R> {
-    reader: csv::Reader<Quotes<Take<Chain<R, &'static [u8]>>>>,
+    reader: csv::Reader<Quotes<Bounded<R>>>,
     record: ByteRecord,
     transcoded: bool,
     carriage_returns: bool,

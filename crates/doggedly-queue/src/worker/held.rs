@@ -19,6 +19,10 @@ pub(super) struct Ours {
     pub key: Key,
     pub job: Job,
     pub last_failure: Option<Box<(Kind, Details)>>,
+    /// The time that the store booked for its next try.
+    pub slot: Option<Tick>,
+    /// Its last try was taken back for missing that time.
+    pub missed_slot: bool,
 }
 
 /// A job's state in a store. Its layout is part of both stores' formats.
@@ -56,7 +60,7 @@ pub(super) fn restore(claimed: ClaimedJob, handler: &impl Handler) -> (Held, boo
     work.keyed &= !saved.in_flight || saved.progress.first_sent.is_some();
     let last_failure =
         saved.last_failure.map(|(kind, details)| Box::new((kind, details.into_owned())));
-    let ours = Ours { key, job, last_failure };
+    let ours = Ours { key, job, last_failure, slot: None, missed_slot: false };
     (Held::new(key.lane as LaneId, saved.progress, work, Tick::ZERO, ours), saved.in_flight)
 }
 

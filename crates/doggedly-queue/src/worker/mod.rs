@@ -5,6 +5,7 @@ mod control;
 mod handler;
 mod held;
 mod lanes;
+mod linger;
 mod quota;
 mod run;
 mod writer;
@@ -141,9 +142,12 @@ async fn drive<H: Handler>(
 
             running
                 .extend(run.to_run.drain(..).map(|(attempt, ready)| make(handler, attempt, ready)));
-            while let Poll::Ready(Some((attempt, outcome, note))) = running.poll_next_unpin(context)
+            while let Poll::Ready(Some((attempt, outcome, note, began))) =
+                running.poll_next_unpin(context)
             {
-                run.ran(attempt, outcome, note, clock::now());
+                let now = clock::now();
+                run.linger.try_ended(now - began);
+                run.ran(attempt, outcome, note, now);
             }
             if aborted {
                 // Only now, so that no outcome is lost that had come in.
@@ -160,7 +164,7 @@ async fn drive<H: Handler>(
             while let Poll::Ready(Some((attempt, ready))) = readying.poll_next_unpin(context) {
                 declined |= !run.readied(attempt, ready, now);
             }
-            if let Some(round) = run.next_round(now) {
+            if let Some(round) = run.next_round(!running.is_empty(), now) {
                 writer.submit(round);
             }
 
@@ -198,7 +202,11 @@ async fn prepare<H: Handler>(handler: &H, attempt: Try, at: Tick) -> (Try, Optio
     (attempt, ready)
 }
 
-async fn make<H: Handler>(handler: &H, attempt: Try, ready: H::Ready) -> (Try, Outcome, H::Note) {
+async fn make<H: Handler>(
+    handler: &H,
+    attempt: Try,
+    ready: H::Ready,
+) -> (Try, Outcome, H::Note, Tick) {
     let (job, progress) = (attempt.job.data.job.clone(), attempt.job.progress);
     let given = Attempt {
         job,
@@ -206,6 +214,7 @@ async fn make<H: Handler>(handler: &H, attempt: Try, ready: H::Ready) -> (Try, O
         elapsed: progress.spent,
         timeout: attempt.timeout,
     };
+    let began = clock::now();
     let (outcome, note) = handler.run(given, ready).await;
-    (attempt, outcome, note)
+    (attempt, outcome, note, began)
 }

@@ -20,6 +20,7 @@ use doggedly_core::{Hints, Kind, Policy, Rate, Reason, Sent, Tick};
 use super::appetite::Appetite;
 use super::held::{self, Held, Ours};
 use super::lanes::Lanes;
+use super::linger::Linger;
 use super::quota::Quota;
 use super::writer::Round;
 use super::{Ended, Fate, Handler, Outcome, Status};
@@ -33,6 +34,9 @@ pub(super) type Try = scheduler::Try<Ours>;
 
 /// How long before its last reserved slot a worker asks for more, to hide the round trip.
 const RESERVE_AHEAD: Duration = Duration::from_millis(10);
+
+/// How much later than usual a try may be for its reserved slot.
+const SLOT_HOLDS: Duration = Duration::from_millis(40);
 
 /// What does not change during a run.
 #[derive(Clone)]
@@ -63,6 +67,7 @@ pub(super) struct Run<'a, H: Handler> {
     lanes: Lanes,
     quota: Option<Quota>,
     appetite: Appetite,
+    pub linger: Linger,
 
     /// The next round's commit, claims and reservations.
     commit: Commit,
@@ -99,6 +104,7 @@ impl<'a, H: Handler> Run<'a, H> {
             handler,
             scheduler: Scheduler::new(terms.policy.clone(), limits, clock::rng().u64(..)),
             appetite: Appetite::new(limits.concurrency.get() as usize, terms.shared),
+            linger: Linger::default(),
             terms,
             lanes: Lanes::default(),
             quota: limit.map(Quota::new),
@@ -235,7 +241,8 @@ impl<'a, H: Handler> Run<'a, H> {
 
     pub fn reserved(&mut self, slots: Slots, first: Tick) {
         let mut slot = first;
-        for attempt in self.reserving.pop_front().unwrap_or_default() {
+        for mut attempt in self.reserving.pop_front().unwrap_or_default() {
+            attempt.job.data.slot = Some(slot);
             self.scheduler.space(attempt.job.lane, slot - RESERVE_AHEAD);
             self.to_ready.push((attempt, slot));
             slot = slot + slots.interval;
@@ -269,8 +276,21 @@ impl<'a, H: Handler> Run<'a, H> {
         } else if self.terms.shared && now - since > LEASE / 2 {
             // We may have been frozen since the lease was checked. The next commit checks it again.
             self.awaiting.starts.append(&mut starts);
-        } else {
-            self.to_run.append(&mut starts);
+        } else if !starts.is_empty() {
+            self.linger.launched(now - since, now);
+            for (mut attempt, ready) in starts {
+                // After a stall, late tries would leave in a burst on top of the punctual ones.
+                // Each is sent back only once, so that a slow worker still gets on.
+                let (ours, allowed) =
+                    (&mut attempt.job.data, SLOT_HOLDS + self.linger.commit_takes());
+                ours.missed_slot =
+                    !ours.missed_slot && ours.slot.is_some_and(|slot| now - slot > allowed);
+                if ours.missed_slot {
+                    self.take_back(attempt, now);
+                } else {
+                    self.to_run.push((attempt, ready));
+                }
+            }
         }
         for (mut job, name) in moves {
             let lane = moved_to.iter().find(|lane| lane.name == name);
@@ -407,8 +427,13 @@ impl<'a, H: Handler> Run<'a, H> {
     }
 
     /// What to ask of the store next, unless it is still busy with the last commit.
-    pub fn next_round(&mut self, now: Tick) -> Option<Round> {
+    pub fn next_round(&mut self, tries_running: bool, now: Tick) -> Option<Round> {
         if self.submitted.is_some() {
+            return None;
+        }
+        let is_costly = self.commit.sync || (self.terms.shared && self.has_commit());
+        if let Some(until) = self.linger.until(now).filter(|_| tries_running && is_costly) {
+            self.wake_at = self.wake_at.min(until);
             return None;
         }
         let mut round = Round { commit: self.take_commit(), ..Round::default() };

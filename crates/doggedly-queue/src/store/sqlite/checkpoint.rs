@@ -35,7 +35,11 @@ impl Checkpoints {
     pub fn before_commit(&mut self, db: &Connection, path: &Path, commit: &Commit) -> Outcome<()> {
         self.grown +=
             COMMIT_BYTES + commit.changes.len() * CHANGE_BYTES + commit.tally.result_bytes as usize;
-        if self.thread.as_ref().is_some_and(|thread| thread.is_finished() || self.grown >= MOST_BYTES) {
+        if self
+            .thread
+            .as_ref()
+            .is_some_and(|thread| thread.is_finished() || self.grown >= MOST_BYTES)
+        {
             self.wait()?;
             self.grown = 0;
             pass(db)?;

@@ -4,25 +4,28 @@ mod checkpoint;
 mod claim;
 mod commit;
 mod failures;
+mod fault;
 mod file;
 mod flight;
 mod load;
 mod schema;
+mod tables;
 
-use std::io;
 use std::path::{Path, PathBuf};
 
 use doggedly_core::Tick;
+use rusqlite::Connection;
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Statement, params};
 
 use self::checkpoint::Checkpoints;
 use self::claim::Cursors;
+use self::fault::{Fault, Outcome, damaged};
 use self::file::RunLock;
 use self::flight::Flight;
+use self::tables::{Tables, insert_rows, write};
 use super::{
     Claim, Claimed, Commit, FailureVisitor, Header, Lane, LaneNumber, News, Order, Purpose, Put,
-    QUEUE_LANE, ResultVisitor, Store, new_salt, stored_time,
+    ResultVisitor, Store,
 };
 use crate::counts::Tally;
 use crate::error::{Result, StoreError};
@@ -52,239 +55,6 @@ pub(super) struct Sqlite {
     file_lock: Option<RunLock>,
     /// A queue holds only its own name, and only while it is worked.
     queue_lock: Option<RunLock>,
-}
-
-/// An error that has yet to be told where it happened.
-enum Fault {
-    Sqlite(rusqlite::Error),
-    Other(String),
-    Known(StoreError),
-}
-
-type Outcome<T> = Result<T, Fault>;
-
-impl From<rusqlite::Error> for Fault {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::Sqlite(error)
-    }
-}
-
-impl From<rusqlite::types::FromSqlError> for Fault {
-    fn from(error: rusqlite::types::FromSqlError) -> Self {
-        damaged(error)
-    }
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self::Other(error.to_string())
-    }
-}
-
-impl From<StoreError> for Fault {
-    fn from(error: StoreError) -> Self {
-        Self::Known(error)
-    }
-}
-
-fn damaged(error: impl std::fmt::Display) -> Fault {
-    Fault::Other(format!("the file is damaged ({error}); restore it, or remove it to start again"))
-}
-
-impl Fault {
-    fn at(self, place: &str) -> StoreError {
-        let cause = match self {
-            Self::Known(error) => return error,
-            Self::Other(cause) => cause,
-            Self::Sqlite(error) => match error.sqlite_error_code() {
-                Some(ErrorCode::DatabaseCorrupt) => return damaged(error).at(place),
-                Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
-                    format!("{error}; make room on the disk, then run the same command again")
-                }
-                Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly) => {
-                    format!("{error}; check that you may write to the file and to its folder")
-                }
-                _ => error.to_string(),
-            },
-        };
-        StoreError::Storage { place: place.into(), cause }
-    }
-}
-
-/// Runs `body` as the file's only writer, and keeps all that it wrote or nothing.
-fn write<T>(db: &Connection, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    struct RollBack<'a>(&'a Connection);
-    impl Drop for RollBack<'_> {
-        fn drop(&mut self) {
-            if !self.0.is_autocommit() {
-                // If this fails too, SQLite rolls back when the file is next opened.
-                let _ = self.0.execute_batch("ROLLBACK");
-            }
-        }
-    }
-    // rusqlite's transactions would parse these statements anew for every commit.
-    db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-    let _unless_committed = RollBack(db);
-    let value = body()?;
-    db.prepare_cached("COMMIT")?.execute([])?;
-    Ok(value)
-}
-
-/// Inserts many rows a statement. `bind` gets the index of a row's first parameter.
-fn insert_rows<R>(
-    db: &Connection,
-    table_and_columns: &str,
-    mut rows: &[R],
-    mut bind: impl FnMut(&mut Statement<'_>, usize, &R) -> rusqlite::Result<()>,
-) -> rusqlite::Result<()> {
-    let columns = table_and_columns.split(',').count();
-    for size in [64, 8, 1] {
-        if rows.len() < size {
-            continue;
-        }
-        let row = format!(",({}?)", "?,".repeat(columns - 1));
-        // OR FAIL spares SQLite a journal for undoing the one statement; we undo the transaction.
-        let sql =
-            format!("INSERT OR FAIL INTO {table_and_columns} VALUES {}", &row.repeat(size)[1..]);
-        let mut insert = db.prepare_cached(&sql)?;
-        while let Some((group, rest)) = rows.split_at_checked(size) {
-            for (index, row) in group.iter().enumerate() {
-                bind(&mut insert, index * columns + 1, row)?;
-            }
-            insert.raw_execute()?;
-            rows = rest;
-        }
-    }
-    Ok(())
-}
-
-/// One batch's tables.
-#[derive(Clone, Copy)]
-struct Tables<'a> {
-    db: &'a Connection,
-    n: i64,
-}
-
-impl<'a> Tables<'a> {
-    fn find(db: &'a Connection, name: &str) -> Outcome<Option<Self>> {
-        let sql = "SELECT number FROM batches WHERE name = ?";
-        Ok(db.query_row(sql, [name], |row| Ok(Self { db, n: row.get(0)? })).optional()?)
-    }
-
-    fn create(
-        db: &'a Connection,
-        name: &str,
-        is_queue: bool,
-        number: Option<i64>,
-    ) -> Outcome<Self> {
-        db.execute(
-            "INSERT INTO batches (number, name, is_queue, salt) VALUES (?, ?, ?, ?)",
-            params![number, name, is_queue, new_salt()],
-        )?;
-        let tables = Self { db, n: db.last_insert_rowid() };
-        let tally = serde_json::to_string(&Tally::default()).map_err(damaged)?;
-        db.execute("INSERT INTO tallies VALUES (?, 0, ?)", params![tables.n, tally])?;
-        schema::create_batch(db, tables.n)?;
-        if is_queue {
-            schema::index_ids(db, tables.n)?;
-            tables.lane_number("")?;
-        }
-        Ok(tables)
-    }
-
-    fn statement(self, sql: &str) -> rusqlite::Result<rusqlite::CachedStatement<'a>> {
-        self.db.prepare_cached(sql)
-    }
-
-    fn lane_number(self, name: &str) -> Outcome<LaneNumber> {
-        let n = self.n;
-        let mut find = self.statement(&format!("SELECT lane FROM lanes_{n} WHERE name = ?"))?;
-        Ok(match find.query_row([name], |row| row.get(0)).optional()? {
-            Some(lane) => lane,
-            None => self
-                .statement(&format!("INSERT INTO lanes_{n} (name) VALUES (?)"))?
-                .insert([name])?,
-        })
-    }
-
-    fn revision_and_tally(self) -> Outcome<(i64, Tally)> {
-        self.statement("SELECT revision, tally FROM tallies WHERE batch = ?")?
-            .query_row([self.n], |row| Ok((row.get(0)?, row.get::<_, String>(1)?)))
-            .map_err(Fault::from)
-            .and_then(|(revision, text)| {
-                Ok((revision, serde_json::from_str(&text).map_err(damaged)?))
-            })
-    }
-
-    /// `announce` tells a running worker to look for jobs.
-    fn count(self, change: &Tally, announce: bool) -> Outcome<()> {
-        let (revision, mut tally) = self.revision_and_tally()?;
-        tally += change;
-        let tally = serde_json::to_string(&tally).map_err(damaged)?;
-        self.statement("UPDATE tallies SET revision = ?, tally = ? WHERE batch = ?")?
-            .execute(params![revision + i64::from(announce), tally, self.n])?;
-        Ok(())
-    }
-
-    fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
-        let n = self.n;
-        let last: i64 = self
-            .statement("SELECT last_job FROM batches WHERE number = ?")?
-            .query_row([n], |row| row.get(0))?;
-        let mut insert = self.statement(&format!(
-            "INSERT OR IGNORE INTO jobs_{n} (job, id, lane, payload) VALUES (?, ?, {QUEUE_LANE}, ?)"
-        ))?;
-        let mut fresh =
-            self.statement(&format!("INSERT INTO fresh_{n} VALUES ({QUEUE_LANE}, ?)"))?;
-        let mut next = last + 1;
-        for job in jobs {
-            if insert.execute(params![next, job.id, job.payload])? == 0 {
-                continue;
-            }
-            if job.delay.is_zero() {
-                fresh.execute([next])?;
-            } else {
-                self.wait(next, QUEUE_LANE, stored_time(now + job.delay), schema::CLAIMABLE, &[])?;
-            }
-            next += 1;
-        }
-        let added = (next - 1 - last) as u64;
-        if added > 0 {
-            self.statement("UPDATE batches SET last_job = ? WHERE number = ?")?
-                .execute([next - 1, n])?;
-            self.count(&Tally::added(added), true)?;
-        }
-        Ok(added)
-    }
-
-    fn results(self, order: Order, visit: ResultVisitor<'_>) -> Outcome<()> {
-        let n = self.n;
-        let mut select = self.db.prepare(&match order {
-            Order::Finished { skip } => format!(
-                "SELECT id, result FROM results_{n} CROSS JOIN jobs_{n} USING (job)
-                 WHERE number > {skip} ORDER BY number"
-            ),
-            // Sorting the numbers alone keeps the results out of the sorter's files.
-            Order::Input => format!(
-                "SELECT id, number FROM results_{n} CROSS JOIN jobs_{n} USING (job)
-                 ORDER BY position, job"
-            ),
-        })?;
-        let mut find =
-            self.statement(&format!("SELECT result FROM results_{n} WHERE number = ?"))?;
-        let mut rows = select.query([])?;
-        while let Some(row) = rows.next()? {
-            let id = row.get_ref(0)?.as_str()?;
-            match order {
-                Order::Finished { .. } => visit(id, row.get_ref(1)?.as_blob()?),
-                Order::Input => find.query_row([row.get::<_, i64>(1)?], |found| {
-                    Ok(visit(id, found.get_ref(0)?.as_blob()?))
-                })?,
-            }
-            .map_err(StoreError::Output)?;
-        }
-        Ok(())
-    }
 }
 
 impl Sqlite {

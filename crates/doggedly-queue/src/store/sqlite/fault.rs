@@ -1,0 +1,64 @@
+//! SQLite's errors, in words for the user.
+
+use std::io;
+
+use rusqlite::ErrorCode;
+
+use crate::error::StoreError;
+
+/// An error that has yet to be told where it happened.
+pub(super) enum Fault {
+    Sqlite(rusqlite::Error),
+    Other(String),
+    Known(StoreError),
+}
+
+pub(super) type Outcome<T> = Result<T, Fault>;
+
+impl From<rusqlite::Error> for Fault {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+impl From<rusqlite::types::FromSqlError> for Fault {
+    fn from(error: rusqlite::types::FromSqlError) -> Self {
+        damaged(error)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        Self::Known(error)
+    }
+}
+
+pub(super) fn damaged(error: impl std::fmt::Display) -> Fault {
+    Fault::Other(format!("the file is damaged ({error}); restore it, or remove it to start again"))
+}
+
+impl Fault {
+    pub fn at(self, place: &str) -> StoreError {
+        let cause = match self {
+            Self::Known(error) => return error,
+            Self::Other(cause) => cause,
+            Self::Sqlite(error) => match error.sqlite_error_code() {
+                Some(ErrorCode::DatabaseCorrupt) => return damaged(error).at(place),
+                Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
+                    format!("{error}; make room on the disk, then run the same command again")
+                }
+                Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly) => {
+                    format!("{error}; check that you may write to the file and to its folder")
+                }
+                _ => error.to_string(),
+            },
+        };
+        StoreError::Storage { place: place.into(), cause }
+    }
+}

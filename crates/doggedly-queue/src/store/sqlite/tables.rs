@@ -1,0 +1,185 @@
+//! Transactions, and the plain reads and writes of one batch's tables.
+
+use doggedly_core::Tick;
+use rusqlite::{Connection, OptionalExtension, Statement, params};
+
+use super::{Fault, Outcome, damaged, schema};
+use crate::counts::Tally;
+use crate::error::StoreError;
+use crate::store::{LaneNumber, Order, Put, QUEUE_LANE, ResultVisitor, new_salt, stored_time};
+
+/// Runs `body` as the file's only writer, and keeps all that it wrote or nothing.
+pub(super) fn write<T>(db: &Connection, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    struct RollBack<'a>(&'a Connection);
+    impl Drop for RollBack<'_> {
+        fn drop(&mut self) {
+            if !self.0.is_autocommit() {
+                // If this fails too, SQLite rolls back when the file is next opened.
+                let _ = self.0.execute_batch("ROLLBACK");
+            }
+        }
+    }
+    // rusqlite's transactions would parse these statements anew for every commit.
+    db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
+    let _unless_committed = RollBack(db);
+    let value = body()?;
+    db.prepare_cached("COMMIT")?.execute([])?;
+    Ok(value)
+}
+
+/// Inserts many rows a statement. `bind` gets the index of a row's first parameter.
+pub(super) fn insert_rows<R>(
+    db: &Connection,
+    table_and_columns: &str,
+    mut rows: &[R],
+    mut bind: impl FnMut(&mut Statement<'_>, usize, &R) -> rusqlite::Result<()>,
+) -> rusqlite::Result<()> {
+    let columns = table_and_columns.split(',').count();
+    for size in [64, 8, 1] {
+        if rows.len() < size {
+            continue;
+        }
+        let row = format!(",({}?)", "?,".repeat(columns - 1));
+        // OR FAIL spares SQLite a journal for undoing the one statement; we undo the transaction.
+        let sql =
+            format!("INSERT OR FAIL INTO {table_and_columns} VALUES {}", &row.repeat(size)[1..]);
+        let mut insert = db.prepare_cached(&sql)?;
+        while let Some((group, rest)) = rows.split_at_checked(size) {
+            for (index, row) in group.iter().enumerate() {
+                bind(&mut insert, index * columns + 1, row)?;
+            }
+            insert.raw_execute()?;
+            rows = rest;
+        }
+    }
+    Ok(())
+}
+
+/// One batch's tables.
+#[derive(Clone, Copy)]
+pub(super) struct Tables<'a> {
+    pub db: &'a Connection,
+    pub n: i64,
+}
+
+impl<'a> Tables<'a> {
+    pub fn find(db: &'a Connection, name: &str) -> Outcome<Option<Self>> {
+        let sql = "SELECT number FROM batches WHERE name = ?";
+        Ok(db.query_row(sql, [name], |row| Ok(Self { db, n: row.get(0)? })).optional()?)
+    }
+
+    pub fn create(
+        db: &'a Connection,
+        name: &str,
+        is_queue: bool,
+        number: Option<i64>,
+    ) -> Outcome<Self> {
+        db.execute(
+            "INSERT INTO batches (number, name, is_queue, salt) VALUES (?, ?, ?, ?)",
+            params![number, name, is_queue, new_salt()],
+        )?;
+        let tables = Self { db, n: db.last_insert_rowid() };
+        let tally = serde_json::to_string(&Tally::default()).map_err(damaged)?;
+        db.execute("INSERT INTO tallies VALUES (?, 0, ?)", params![tables.n, tally])?;
+        schema::create_batch(db, tables.n)?;
+        if is_queue {
+            schema::index_ids(db, tables.n)?;
+            tables.lane_number("")?;
+        }
+        Ok(tables)
+    }
+
+    pub fn statement(self, sql: &str) -> rusqlite::Result<rusqlite::CachedStatement<'a>> {
+        self.db.prepare_cached(sql)
+    }
+
+    pub fn lane_number(self, name: &str) -> Outcome<LaneNumber> {
+        let n = self.n;
+        let mut find = self.statement(&format!("SELECT lane FROM lanes_{n} WHERE name = ?"))?;
+        Ok(match find.query_row([name], |row| row.get(0)).optional()? {
+            Some(lane) => lane,
+            None => self
+                .statement(&format!("INSERT INTO lanes_{n} (name) VALUES (?)"))?
+                .insert([name])?,
+        })
+    }
+
+    pub fn revision_and_tally(self) -> Outcome<(i64, Tally)> {
+        self.statement("SELECT revision, tally FROM tallies WHERE batch = ?")?
+            .query_row([self.n], |row| Ok((row.get(0)?, row.get::<_, String>(1)?)))
+            .map_err(Fault::from)
+            .and_then(|(revision, text)| {
+                Ok((revision, serde_json::from_str(&text).map_err(damaged)?))
+            })
+    }
+
+    /// `announce` tells a running worker to look for jobs.
+    pub fn count(self, change: &Tally, announce: bool) -> Outcome<()> {
+        let (revision, mut tally) = self.revision_and_tally()?;
+        tally += change;
+        let tally = serde_json::to_string(&tally).map_err(damaged)?;
+        self.statement("UPDATE tallies SET revision = ?, tally = ? WHERE batch = ?")?
+            .execute(params![revision + i64::from(announce), tally, self.n])?;
+        Ok(())
+    }
+
+    pub fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
+        let n = self.n;
+        let last: i64 = self
+            .statement("SELECT last_job FROM batches WHERE number = ?")?
+            .query_row([n], |row| row.get(0))?;
+        let mut insert = self.statement(&format!(
+            "INSERT OR IGNORE INTO jobs_{n} (job, id, lane, payload) VALUES (?, ?, {QUEUE_LANE}, ?)"
+        ))?;
+        let mut fresh =
+            self.statement(&format!("INSERT INTO fresh_{n} VALUES ({QUEUE_LANE}, ?)"))?;
+        let mut next = last + 1;
+        for job in jobs {
+            if insert.execute(params![next, job.id, job.payload])? == 0 {
+                continue;
+            }
+            if job.delay.is_zero() {
+                fresh.execute([next])?;
+            } else {
+                self.wait(next, QUEUE_LANE, stored_time(now + job.delay), schema::CLAIMABLE, &[])?;
+            }
+            next += 1;
+        }
+        let added = (next - 1 - last) as u64;
+        if added > 0 {
+            self.statement("UPDATE batches SET last_job = ? WHERE number = ?")?
+                .execute([next - 1, n])?;
+            self.count(&Tally::added(added), true)?;
+        }
+        Ok(added)
+    }
+
+    pub fn results(self, order: Order, visit: ResultVisitor<'_>) -> Outcome<()> {
+        let n = self.n;
+        let mut select = self.db.prepare(&match order {
+            Order::Finished { skip } => format!(
+                "SELECT id, result FROM results_{n} CROSS JOIN jobs_{n} USING (job)
+                 WHERE number > {skip} ORDER BY number"
+            ),
+            // Sorting the numbers alone keeps the results out of the sorter's files.
+            Order::Input => format!(
+                "SELECT id, number FROM results_{n} CROSS JOIN jobs_{n} USING (job)
+                 ORDER BY position, job"
+            ),
+        })?;
+        let mut find =
+            self.statement(&format!("SELECT result FROM results_{n} WHERE number = ?"))?;
+        let mut rows = select.query([])?;
+        while let Some(row) = rows.next()? {
+            let id = row.get_ref(0)?.as_str()?;
+            match order {
+                Order::Finished { .. } => visit(id, row.get_ref(1)?.as_blob()?),
+                Order::Input => find.query_row([row.get::<_, i64>(1)?], |found| {
+                    Ok(visit(id, found.get_ref(0)?.as_blob()?))
+                })?,
+            }
+            .map_err(StoreError::Output)?;
+        }
+        Ok(())
+    }
+}

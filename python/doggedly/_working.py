@@ -144,7 +144,7 @@ class Shift:
 
     def _failed(self, attempt: Any, error: Exception) -> None:
         try:
-            attempt.failed(error, _describe(error).encode(errors="replace"))
+            attempt.failed(error, type(error).__qualname__, _message(error))
         except Exception as fault:
             self._give_up(fault)
 
@@ -311,12 +311,11 @@ def _wants_job(handler: Any) -> bool:
     raise TypeError("the handler must take (payload) or (payload, job)")
 
 
-def _describe(error: Exception) -> str:
+def _message(error: Exception) -> bytes:
     try:
-        text = str(error)
+        return str(error).encode(errors="replace")
     except Exception:
-        text = "(its message cannot be shown)"
-    return f"{type(error).__qualname__}: {text}" if text else type(error).__qualname__
+        return b"(its message cannot be shown)"
 
 
 class _SecondSignal(KeyboardInterrupt):

@@ -275,7 +275,9 @@ impl Try {
     fn report(&mut self, outcome: Outcome, failed: Option<Failed>) {
         self.limit = None;
         // After an abort nobody listens.
-        let _ = self.report.take().map(|report| report.send((outcome, failed)));
+        if let Some(report) = self.report.take() {
+            let _ = report.send((outcome, failed));
+        }
     }
 
     fn observe(&self, error: &Bound<'_, PyBaseException>) -> PyResult<Failure> {
@@ -319,11 +321,19 @@ impl Try {
     }
 
     /// If the user's own `on` raises, the job fails as `other`, and that error is raised after.
-    fn failed(&mut self, error: &Bound<'_, PyBaseException>, message: &[u8]) -> PyResult<()> {
+    fn failed(
+        &mut self,
+        error: &Bound<'_, PyBaseException>,
+        class: &str,
+        message: &[u8],
+    ) -> PyResult<()> {
         let observed = self.observe(error);
         let failure = *observed.as_ref().unwrap_or(&Failure::of(doggedly_core::Kind::Other));
-        let outcome = handler_failed(failure, &String::from_utf8_lossy(message));
-        let Outcome::Failed { details, .. } = &outcome else { unreachable!("it is a failure") };
+        let mut outcome = handler_failed(failure, &String::from_utf8_lossy(message));
+        let Outcome::Failed { details, .. } = &mut outcome else { unreachable!("it is a failure") };
+        // Added after redaction, which would take `KeyError:` for the name of a secret.
+        let colon = if details.excerpt.is_empty() { "" } else { ": " };
+        details.excerpt = format!("{class}{colon}{}", details.excerpt);
         let (message, status) = (details.excerpt.clone(), details.status);
         let elapsed = clock::now() - self.started;
         self.report(

@@ -8,8 +8,10 @@ use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, W
 
 use super::Store;
 
+type File = Weak<Mutex<Box<dyn Store>>>;
+
 static IN_USE: RwLock<()> = RwLock::new(());
-static FILES: Mutex<Vec<Weak<Mutex<Box<dyn Store>>>>> = Mutex::new(Vec::new());
+static FILES: Mutex<Vec<File>> = Mutex::new(Vec::new());
 
 /// Holds every state file of the process still while it forks. The parent just drops it.
 #[must_use]
@@ -41,7 +43,7 @@ pub(super) fn not_now_unless_waiting() -> Option<RwLockReadGuard<'static, ()>> {
     IN_USE.try_read().ok()
 }
 
-pub(super) fn register(file: Weak<Mutex<Box<dyn Store>>>) {
+pub(super) fn register(file: File) {
     let mut files = FILES.lock().unwrap_or_else(PoisonError::into_inner);
     files.retain(|file| file.strong_count() > 0);
     files.push(file);

@@ -73,7 +73,9 @@ impl Writer {
 
     pub fn submit(&self, round: Round) {
         // If the thread has ended, its last reply says why.
-        let _ = self.rounds.as_ref().map(|rounds| rounds.send(round));
+        if let Some(rounds) = &self.rounds {
+            let _ = rounds.send(round);
+        }
     }
 
     /// Has the thread leave the store once the rounds submitted so far are done.

@@ -19,9 +19,16 @@ pub(super) fn find(text: &[u8], syntax: Syntax, spans: &mut Vec<Span>) {
     // Where the last search for a login's `@` gave up; looking again would take quadratic time.
     let mut no_login_before = 0;
     let mut at = 0;
+    if syntax == Syntax::Url && text.starts_with(b"/") {
+        scan.path(0, spans);
+    }
     while let Some(&byte) = text.get(at) {
         let (secret, next) = match byte {
-            b':' if text[at..].starts_with(b"://") => scan.authority(at + 3, &mut no_login_before),
+            b':' if text[at..].starts_with(b"://") => {
+                let (login, host_end) = scan.authority(at + 3, &mut no_login_before);
+                scan.path(host_end, spans);
+                (login, host_end)
+            }
             b':' | b'=' => (scan.value_after(at), at + 1),
             _ if is_word(byte) => {
                 let end = scan.until(at, |byte| !is_word(byte));
@@ -73,6 +80,24 @@ impl Scan<'_> {
         let host_end = self.until(host_start, |byte| !is_host(byte));
         let host_end = host_end - usize::from(self.text[host_end - 1] == b':');
         (login_end.map(|end| start..end), host_end)
+    }
+
+    /// Adds the tokens in the path that begins at `start`, up to any URL nested in it.
+    fn path(&self, start: usize, spans: &mut Vec<Span>) {
+        let mut at = start;
+        while let Some(&byte) = self.text.get(at) {
+            if matches!(byte, b'?' | b'#')
+                || self.ends_url(byte)
+                || self.text[at..].starts_with(b"://")
+            {
+                return;
+            }
+            let end = self.until(at, |byte| !is_word(byte));
+            if is_path_token(&self.text[at..end]) {
+                spans.push(at..end);
+            }
+            at = end.max(at + 1);
+        }
     }
 
     /// The value after the `=` or `:` at `sign`, if its name or its shape says that it is secret.
@@ -211,6 +236,33 @@ fn is_identifier(name: &[u8]) -> bool {
     const WORDS: &[&str] = &["id", "ids", "uuid", "guid", "sha", "commit", "sku"];
     let last = words(name).last().unwrap_or_default();
     WORDS.iter().any(|it| last.eq_ignore_ascii_case(it.as_bytes()))
+}
+
+/// Whether a word in a path looks like a bot's or a webhook's token: long, and random in both cases.
+///
+/// Paths are mostly ids, so this is stricter than [`looks_random`].
+fn is_path_token(word: &[u8]) -> bool {
+    if word.len() < 24 {
+        return false;
+    }
+    let runs = || word.split(|byte| !byte.is_ascii_alphanumeric());
+    // Many APIs put an object's type before its id, as in `cus_…` or `file-…`.
+    let is_type =
+        |run: &[u8]| (2..=10).contains(&run.len()) && run.iter().all(u8::is_ascii_lowercase);
+    let is_typed_id = runs().count() == 2 && runs().next().is_some_and(is_type);
+    let is_jumbled = |run: &[u8]| {
+        run.len() >= 10
+            && run.iter().any(u8::is_ascii_lowercase)
+            && run.iter().any(u8::is_ascii_uppercase)
+            && !run.strip_prefix(b"0x").unwrap_or(run).iter().all(u8::is_ascii_hexdigit)
+    };
+    // Names and titles are mostly stretches of small letters, which random text seldom has.
+    let stretches = word.split(|byte| !byte.is_ascii_lowercase()).map(<[u8]>::len);
+    let written: usize = stretches.filter(|length| *length >= 3).sum();
+    let letters = word.iter().filter(|byte| byte.is_ascii_alphabetic()).count();
+    let capitals = word.iter().filter(|byte| byte.is_ascii_uppercase()).count();
+    let is_written = written * 2 >= letters && capitals * 3 < letters;
+    !is_typed_id && !is_written && runs().any(is_jumbled)
 }
 
 /// Whether `token` looks generated rather than written.

@@ -24,6 +24,16 @@ fn urls_lose_their_logins_and_secret_values() {
         ("http://h/?x=9f86d081884c7d659a2feaa0c55ad015", "http://h/?x=***"),
         ("http://h/?x=Zk3vQ9tLw2XbR7mN", "http://h/?x=***"),
         ("http://h/eyJhbGciOiJIUzI1NiJ9.e30.c2ln/x", "http://h/***/x"),
+        ("http://h/bot123:AAHk3vQ9tLw2-XbR7mNc_Ye5uJd8PqZs4Gf/send", "http://h/bot123:***/send"),
+        (
+            "http://h/services/T024BE7LD/B01/q7RkT2mXv9LpWc4ZnB8sYd3H",
+            "http://h/services/T024BE7LD/B01/***",
+        ),
+        (
+            "http://u:p@h:1/hook/qRkTmXvLpWcZnBsYdHgFjKaE.json?a=1",
+            "http://***@h:1/hook/***.json?a=1",
+        ),
+        ("/bot123%3AAAHk3vQ9tLw2-XbR7mNc_Ye5uJd8PqZs4Gf/send", "/bot123%***/send"),
         ("http://h/?to=%2Fin%3Ftoken%3DCANARY&b=1", "http://h/?to=%2Fin%3Ftoken%3D***&b=1"),
     ] {
         assert_eq!(Redactor::new().url(url), shown);
@@ -37,6 +47,11 @@ fn harmless_urls_are_not_even_copied() {
         "http://auth:8080/keys:list?page=2&author=Le%20Guin&keyword=pass",
         "http://[::1]/@alice?email=a@example.com&max_tokens=50",
         "https://h/commit/9f86d081884c7d659a2feaa0c55ad015",
+        "https://h/123456789012345678901234567890/123E4567-E89B-12D3-A456-426614174000",
+        "https://h/best-laptops-of-2026-reviewed/List_of_Formula_One_World_Champions",
+        "https://h/AbstractSingletonProxyFactoryBean/IMG_2027-01-02T08-00-00Z_v2.jpg",
+        "https://h/pi_3Kq8ZtLw2XbR7mNc0Ye5uJd8/01ARZ3NDEKTSV4RRFFQ69G5FAV/4uLU6hMCjMI75M1A2tKUQC",
+        "https://h/0x52908400098527886E0f7030069857D2e4169Ee7/Report2027Q1FinalVersion20270102",
         "https://h/?order_id=123e4567-e89b-12d3-a456-426614174000",
         "https://h/sk-slovakia-travel-guide?slug=best-laptops-of-2026-reviewed",
         "https://h/?since=2027-01-02T08:00:00Z&n=12345678901234567890123456789012345",
@@ -57,6 +72,7 @@ fn messages_lose_what_looks_secret_and_keep_the_rest() {
         ("host=h password=CANARY user=u", "host=h password=*** user=u"),
         ("refused Bearer CANARY today", "refused Bearer *** today"),
         ("bad key sk-proj-abc123abc123abc123", "bad key ***"),
+        ("POST http://h/in/q7RkT2mXv9LpWc4ZnB8sYd3H failed", "POST http://h/in/*** failed"),
         ("a Bearer token is required", "a Bearer token is required"),
     ] {
         assert_eq!(Redactor::new().text(text), shown);

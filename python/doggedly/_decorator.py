@@ -45,6 +45,7 @@ else:
         on_give_up  is called with an `Event` at the end of a call that failed
         name        what to call it in logs, in place of the function's name
         """
+        _refuse_unfit_callbacks(options)
         if target is None or isinstance(target, Policy):
             return partial(_decorate, Retrier.for_function(target, options), options)
         return _decorate(Retrier.for_function(None, options), options, target)
@@ -75,6 +76,40 @@ def _decorate(retrier: Retrier, options: dict[str, Any], function: Any) -> Any:
     # A callable object's attributes are its state, of which a copy would go stale.
     copied = ("__dict__",) if isinstance(function, FunctionType) else ()
     return update_wrapper(wrapper, function, updated=copied)
+
+
+_ARGUMENT_OF = {
+    "on": "error",
+    "until": "result",
+    "fallback": "error",
+    "on_retry": "event",
+    "on_give_up": "event",
+}
+
+
+def _refuse_unfit_callbacks(options: dict[str, Any]) -> None:
+    """Most are first called during an outage, which is too late to learn that they cannot be."""
+    for name, callback in options.items():
+        argument = _ARGUMENT_OF.get(name)
+        if not argument or not callable(callback) or (name == "on" and isinstance(callback, type)):
+            continue
+        if not _takes_one_argument(callback):
+            raise TypeError(f"{name}: it must take one argument, as in `lambda {argument}: ...`")
+
+
+def _takes_one_argument(function: Any) -> bool:
+    code = function.__code__ if isinstance(function, FunctionType) else None
+    if code and code.co_argcount == 1 and not code.co_kwonlyargcount:
+        return True
+    import inspect  # Slow to import, and seldom needed.
+
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-ins have no signature.
+    return True
 
 
 def _refuse_unless_retriable(function: object) -> None:

@@ -96,6 +96,7 @@ class Observation:
         method: str | None = None,
         key: str | None = None,
         spent_body: bool = False,
+        near_stream: bool = False,
         delivered: bool = False,
         gave_up: tuple[str, int, int] | None = None,
     ) -> Self: ...

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import io
 from functools import lru_cache
+from types import GeneratorType
 
 from . import _trace
 from ._errors import Again
@@ -235,16 +236,28 @@ def observe(error: BaseException, key_header: str | None = None) -> Observation:
         finding = {"kind": error.kind, "after": error.after, "asked": True, "sent": sent}
     if requests:
         method, headers, body = requests[0]
+        in_reach = _streams_in_reach(error, method)
         finding |= {
             "method": method,
             "key": key_header and _header(headers, key_header),
-            "spent_body": _may_be_spent(error, method, body),
+            "spent_body": _is_spent(body) or any(map(_may_be_drained, in_reach)),
+            "near_stream": _is_open_stream(body) or bool(in_reach),
             # A redirect turns a POST into a GET only after the server has taken it.
             "delivered": method != "GET" and any(later[0] == "GET" for later in requests),
         }
     if mark := find_mark(error):
         finding["gave_up"] = (mark[0], mark[2], mark[3])
     return Observation(**finding)
+
+
+def observe_unmet(result: object) -> Observation:
+    """All that the engine needs to know of a result that `until` refused."""
+    mark = find_mark(result)
+    return Observation(
+        asked=True,
+        spent_body=any(_is_spent(body) for _, _, body in _trace.sent_for(result)),
+        gave_up=(mark[0], mark[2], mark[3]) if mark else None,
+    )
 
 
 def _cause(chain: list[BaseException]) -> Finding:
@@ -271,7 +284,7 @@ def _header(headers: Any, wanted: str) -> str | None:
     return next((str(value) for name, value in pairs if name.lower() == wanted.lower()), None)
 
 
-def _may_be_spent(error: BaseException, method: str, body: object) -> bool:
+def _streams_in_reach(error: BaseException, method: str) -> list[object]:
     """Not every error leads back to the body, so a stream among the arguments counts as one."""
     arguments = _trace.arguments(error) if method in ("POST", "PUT", "PATCH") else []
     plain = [
@@ -280,7 +293,26 @@ def _may_be_spent(error: BaseException, method: str, body: object) -> bool:
         if (isinstance(it, io.IOBase) and not it.closed and it.readable())
         or type(it).__module__ == "builtins"
     ]
-    return any(map(_is_open_stream, (body, *plain)))
+    return list(filter(_is_open_stream, plain))
+
+
+def _is_spent(body: object) -> bool:
+    try:
+        return _is_open_stream(body) and not (isinstance(body, io.IOBase) and body.tell() == 0)
+    except OSError:
+        return True
+
+
+def _may_be_drained(stream: object) -> bool:
+    """False for a stream that is at its start, or that a loop around the request is reading."""
+    if isinstance(stream, GeneratorType):
+        return stream.gi_frame is None
+    if isinstance(stream, io.TextIOWrapper) and stream.seekable():
+        try:
+            stream.tell()
+        except OSError:
+            return False  # A text file refuses to tell while a loop is partway through it.
+    return _is_spent(stream)
 
 
 def _is_open_stream(body: object) -> bool:

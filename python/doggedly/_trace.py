@@ -6,6 +6,8 @@ bare ConnectionResetError. The frames of the traceback know, so the resend rule 
 
 from __future__ import annotations
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -126,9 +128,21 @@ def arguments(error: BaseException) -> list[object]:
     traceback = error.__traceback__
     while traceback and package(traceback.tb_frame.f_globals.get("__name__")) == "doggedly":
         traceback = traceback.tb_next
-    if not traceback:
-        return []
-    values = list(traceback.tb_frame.f_locals.values())
+    return with_contents(list(traceback.tb_frame.f_locals.values())) if traceback else []
+
+
+def variables(error: BaseException) -> list[Any]:
+    """What all the functions that the error has passed were holding."""
+    held: list[Any] = []
+    traceback = error.__traceback__
+    while traceback:
+        held += traceback.tb_frame.f_locals.values()
+        traceback = traceback.tb_next
+    return held
+
+
+def with_contents(values: list[object]) -> list[object]:
+    """Extends `values` by what the small collections among them hold."""
     level = values
     for _ in range(3):  # Deep enough for kwargs["files"]["upload"][1].
         level = [item for holder in level for item in _items(holder)]
@@ -144,14 +158,29 @@ def _items(holder: object) -> list[object]:
 
 def _streamed_from_aiohttp(error: BaseException) -> list[Request]:
     """aiohttp's stream does not know its response, but whoever reads the stream does."""
-    held: list[Any] = []
-    traceback = error.__traceback__
-    while traceback:
-        held += traceback.tb_frame.f_locals.values()
-        traceback = traceback.tb_next
-    ours = [it for it in held if package(type(it).__module__) == "aiohttp"]
+    ours = [it for it in variables(error) if package(type(it).__module__) == "aiohttp"]
     read = [it for it in ours if any(getattr(it, "content", None) is other for other in ours)]
     return [request for response in read for request in _if_present(_of_aiohttp, response)]
+
+
+def is_following_redirect() -> bool:
+    """Whether the request now starting follows a redirect. No client tells its adapter that."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        place = package(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if place in (("httpx", "_send_handling_redirects"), ("aiohttp", "_request")):
+            return bool(frame.f_locals.get("history"))
+        if place in (("requests", "resolve_redirects"), ("requests", "request")):
+            return place[1] == "resolve_redirects"
+        frame = frame.f_back
+    return False
+
+
+def sent_for(result: Any) -> list[Request]:
+    """The request that a result answers, if it is a response that knows."""
+    if package(type(result).__module__) not in ("requests", "httpx"):
+        return []
+    return _if_present(lambda response: [_sent(response.request)], result)
 
 
 def was_connecting(chain: list[BaseException]) -> bool:

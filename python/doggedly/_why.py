@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 
-from ._trace import causes, responses
+from ._trace import causes, package, responses, variables, with_contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +49,18 @@ def find_mark(outcome: object) -> Mark | None:
         if mark := _attributes(carrier).get(_KEY):
             return mark
     return None
+
+
+def holds_unsafe(outcome: object, since: int) -> bool:
+    """Whether a result, or a variable on an error's way, is what a call gave up on as unsafe."""
+    held = [outcome, *variables(outcome)] if isinstance(outcome, BaseException) else [outcome]
+    marks = (
+        find_mark(it)
+        for it in with_contents(held)
+        if issubclass(type(it), BaseException)
+        or package(type(it).__module__) in ("requests", "httpx", "aiohttp")
+    )
+    return any(mark and mark[0] == "unsafe" and mark[3] >= since for mark in marks)
 
 
 def leave_mark(outcome: object, mark: Mark) -> None:

@@ -68,3 +68,19 @@ def test_keywords_that_are_equal_but_of_another_type_are_checked_anew():
     attempts(attempts=1)
     with pytest.raises(ValueError, match="attempts"):
         attempts(attempts=True)
+
+
+def test_a_break_that_loses_an_error_warns():
+    def leave_early():
+        for attempt in attempts():
+            with attempt:
+                raise ConnectionError
+            break
+
+    with pytest.warns(RuntimeWarning, match="its error is lost"):
+        leave_early()
+
+
+def test_a_loop_that_goes_on_does_not_warn(recwarn):
+    assert run(attempts(wait=0), Script(ConnectionError, "ok")) == (2, "ok")
+    assert not recwarn

@@ -228,3 +228,16 @@ def test_an_upstream_that_is_passed_can_refuse(flaky, client):
     upstream.open()
     assert isinstance(client.request("GET", url, upstream=upstream).outcome, doggedly.CircuitOpen)
     assert flaky.seen(url) == []
+
+
+@every_adapter
+def test_a_spent_adapter_does_not_hide_a_post_that_was_redirected(flaky, client):
+    url = flaky.script({"status": 303, "headers": {"location": flaky.closed_url}})
+
+    @doggedly.retry(fallback=pytest.fail)
+    def pay():
+        raise client.request("POST", url, body=b"x").outcome
+
+    with pytest.raises(Exception) as caught:
+        pay()
+    assert (doggedly.why(caught.value).reason, len(flaky.seen(url))) == ("unsafe", 1)

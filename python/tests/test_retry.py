@@ -350,3 +350,30 @@ def test_forked_processes_do_not_wait_in_step():
             os.wait()
     """)
     assert len(set(finished.stdout.split())) == 4
+
+
+@pytest.mark.parametrize("option", ["fallback", "until", "on", "on_retry", "on_give_up"])
+@pytest.mark.parametrize("unfit", [lambda: 0, lambda a, b: 0, lambda a, *, b: 0, Script(0)])
+def test_a_callback_that_cannot_take_its_argument_is_refused_at_once(option, unfit):
+    with pytest.raises(TypeError, match=f"{option}: it must take one argument"):
+        retry(**{option: unfit})
+
+
+@pytest.mark.parametrize("fit", [lambda *a: 1, lambda a, b=0: 1, bool, {}.__ne__])
+def test_any_callable_that_takes_the_error_is_a_fallback(fit):
+    assert retry(Script(ConnectionError), attempts=1, fallback=fit)() is not None
+
+
+@pytest.mark.parametrize(("option", "outcome"), [("until", 0), ("on", KeyError)])
+def test_a_predicate_that_returns_a_coroutine_is_refused(option, outcome):
+    with pytest.raises(TypeError, match=f"{option}: a predicate cannot be async"):
+        retry(Script(outcome), **{option: lambda it: Script(False).later()})()
+
+
+def test_remaining_is_a_valid_timeout_when_time_is_up():
+    @retry(attempt_timeout=0.01)
+    def late():
+        time.sleep(0.02)
+        return doggedly.remaining()
+
+    assert late() == 0.001

@@ -1,12 +1,13 @@
 //! `for attempt in doggedly.attempts(): with attempt: ...`
 
 use doggedly_core::Hints;
-use pyo3::exceptions::{PyBaseException, PyException, PyRuntimeError};
+use pyo3::exceptions::{PyBaseException, PyException, PyRuntimeError, PyRuntimeWarning};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::call::Call;
+use crate::interpreter::clean_up;
 use crate::retrier::Retrier;
 
 /// The tries of a block of code, for `for` or `async for`. Put the work inside `with attempt:`.
@@ -19,6 +20,26 @@ pub fn attempts(
     options: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Retrier> {
     Retrier::build(policy, options, false)
+}
+
+/// Whether an error is held back for the loop's next turn. Python lets nothing raise it on a
+/// `break`, so a loop that is dropped with one warns.
+pub struct HeldBack(pub bool);
+
+impl Drop for HeldBack {
+    fn drop(&mut self) {
+        if self.0 {
+            clean_up(|py| {
+                let message =
+                    c"a loop over attempts() was left after a failed try, so its error is \
+                    lost; move `break` or `return` inside `with attempt:`";
+                if let Err(raised) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), message, 1)
+                {
+                    raised.write_unraisable(py, None);
+                }
+            });
+        }
+    }
 }
 
 /// One try of a block. As a context manager, it holds back an error that will be retried.
@@ -72,6 +93,7 @@ impl Attempt {
         let run = call.run()?;
         // An async hook is awaited at the top of the loop, which then raises.
         if !run.has_stopped() || run.trouble().hook.is_some() {
+            call.held_back.0 = true;
             return Ok(true);
         }
         match call.outcome(py) {

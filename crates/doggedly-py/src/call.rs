@@ -8,13 +8,11 @@ use pyo3::exceptions::{PyBaseException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
-use crate::attempts::Attempt;
+use crate::attempts::{Attempt, HeldBack};
+use crate::context::SHORTEST_TIMEOUT;
 use crate::observation;
 use crate::report::Outcome;
 use crate::run::{Run, Step};
-
-/// Clients read a timeout of zero as "do not block", or refuse it.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 /// One call. Ask `wait` or `step` before each try, and report how the try ended.
 #[pyclass(module = "doggedly._native")]
@@ -23,13 +21,14 @@ pub struct Call {
     pub run: Option<Run>,
     /// An `Attempt` has been handed out, and has not reported yet.
     pub in_attempt: bool,
+    pub held_back: HeldBack,
     new_key: Option<String>,
 }
 
 impl From<Run> for Call {
     #[inline]
     fn from(run: Run) -> Self {
-        Self { run: Some(run), in_attempt: false, new_key: None }
+        Self { run: Some(run), in_attempt: false, held_back: HeldBack(false), new_key: None }
     }
 }
 
@@ -170,6 +169,10 @@ impl Call {
     fn accepts(&mut self, status: u16, headers: &Bound<'_, PyAny>) -> PyResult<bool> {
         let accepted = !self.is_failure(status);
         if accepted {
+            if matches!(status, 301..=303 | 307 | 308) {
+                let has_own_key = self.new_key.is_none();
+                self.run()?.redirected(headers.py(), status, has_own_key)?;
+            }
             self.run()?.succeeded(&observation::hints(status, headers)?);
         }
         Ok(accepted)
@@ -195,6 +198,7 @@ impl Call {
 
     /// Whether a loop over `attempts()` has another turn.
     fn goes_on(&mut self) -> PyResult<bool> {
+        self.held_back.0 = false;
         if self.in_attempt {
             self.close();
             return Err(PyRuntimeError::new_err("put the work inside `with attempt:`"));

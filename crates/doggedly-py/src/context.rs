@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use doggedly::clock;
 use doggedly_core::{Rng, Tick};
@@ -15,6 +16,9 @@ static RESET_SCOPE: Imported = Imported::new("doggedly._context", "scope.reset")
 static GET_SCOPE: Imported = Imported::new("doggedly._context", "scope.get");
 static GET_SKIPPED: Imported = Imported::new("doggedly._context", "skipped.get");
 static GET_MARKED: Imported = Imported::new("doggedly._context", "marked.get");
+
+/// Clients read a timeout of zero as "do not block", or refuse it.
+pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 /// Many programs set no time limit, and need never look for one.
 static ANY_SCOPE: AtomicBool = AtomicBool::new(false);
@@ -68,10 +72,10 @@ pub fn outer_limit(py: Python<'_>) -> PyResult<Option<Tick>> {
 }
 
 /// The seconds that the current try has left before its `attempt_timeout` or a `deadline`, an outer
-/// policy's included; None if it has no limit.
+/// policy's included; None if it has no limit. It is never under 0.001, so it is always a valid timeout.
 #[pyfunction]
 pub fn remaining(py: Python<'_>) -> PyResult<Option<f64>> {
-    Ok(outer_limit(py)?.map(|cut| clock::until(cut).as_secs_f64()))
+    Ok(outer_limit(py)?.map(|cut| clock::until(cut).max(SHORTEST_TIMEOUT).as_secs_f64()))
 }
 
 /// The engine's clock, in nanoseconds.

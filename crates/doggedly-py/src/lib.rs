@@ -5,6 +5,7 @@ mod blocking;
 mod call;
 mod context;
 mod interpreter;
+mod nesting;
 mod observation;
 mod policy;
 #[cfg(feature = "proxies")]

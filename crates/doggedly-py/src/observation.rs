@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 
 use crate::interpreter::{Imported, invoke_with};
+use crate::nesting::{self, Noted};
 use crate::policy::duration;
 
 /// What `doggedly._observe` found out about an exception.
@@ -22,8 +23,11 @@ pub struct Observation {
     pub failure: Failure,
     /// The idempotency key that the request carried.
     pub key: Option<String>,
-    /// The request's body was a stream that another call may find half read.
+    /// The request's body was a stream that another call would find half read.
     pub spent_body: bool,
+    /// An open stream was in reach, though nothing shows that the request used it up.
+    near_stream: bool,
+    noted: Noted,
     /// An inner policy's reason to stop, its attempts, and the time it stopped.
     pub gave_up: Option<(Reason, u32, Tick)>,
 }
@@ -34,7 +38,7 @@ impl Observation {
     #[pyo3(signature = (
         *, kind=None, status=None, headers=None, body=None, postgres=None, mysql=None, sqlite=None,
         sent=None, after=None, asked=false, hidden=false, method=None, key=None, spent_body=false,
-        delivered=false, gave_up=None,
+        near_stream=false, delivered=false, gave_up=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
     fn new(
@@ -52,6 +56,7 @@ impl Observation {
         method: Option<&str>,
         key: Option<String>,
         spent_body: bool,
+        near_stream: bool,
         delivered: bool,
         gave_up: Option<(String, u32, u64)>,
     ) -> PyResult<Self> {
@@ -80,7 +85,7 @@ impl Observation {
         failure.after_delivery = delivered;
         let gave_up = gave_up
             .and_then(|(reason, attempts, at)| Some((reason.parse().ok()?, attempts, Tick(at))));
-        Ok(Self { failure, key, spent_body, gave_up })
+        Ok(Self { failure, key, spent_body, near_stream, noted: Noted::default(), gave_up })
     }
 }
 
@@ -94,7 +99,18 @@ impl Observation {
         if found.is_none() || has_more_to_tell(error)? {
             found = invoke_with(OBSERVE.get(py)?, (error, key_header))?;
         }
-        Ok(found.cast::<Self>()?.get().clone())
+        Self::with_notes(&found)
+    }
+
+    /// Observes a result that `until` refused.
+    pub fn of_unmet(result: &Bound<'_, PyAny>) -> PyResult<Self> {
+        static OBSERVE: Imported = Imported::new("doggedly._observe", "observe_unmet");
+        let seen = Self::with_notes(&invoke_with(OBSERVE.get(result.py())?, (result,))?)?;
+        Ok(Self { failure: Failure::unmet(), ..seen })
+    }
+
+    fn with_notes(found: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self { noted: nesting::noted(found.py())?, ..found.cast::<Self>()?.get().clone() })
     }
 
     /// The failure for the engine, in a try that began at `started` on the real clock.
@@ -107,6 +123,10 @@ impl Observation {
         failure.gave_up = (self.gave_up)
             .filter(|(reason, _, at)| *at >= started && *reason != Reason::Permanent)
             .map(|(reason, ..)| reason);
+        let in_this_try = |at: Option<Tick>| at.is_some_and(|at| at >= started);
+        if in_this_try(self.noted.unsafe_at) && policy.idempotent() != Some(true) {
+            failure.gave_up = Some(Reason::Unsafe);
+        }
         failure.wanted = match failure.wanted {
             Some(true) if failure.gave_up.is_none() => Some(true),
             Some(false) => wanted.or(Some(false)),
@@ -114,8 +134,8 @@ impl Observation {
         };
         let mut work = failure.work.unwrap_or_default();
         work.keyed = self.key.is_some();
-        work.replayable =
-            !self.spent_body || failure.sent == Sent::No || policy.idempotent() == Some(true);
+        let spent = self.spent_body || (self.near_stream && policy.idempotent() != Some(true));
+        work.replayable = (!spent || failure.sent == Sent::No) && !in_this_try(self.noted.spent_at);
         failure.with_work(work)
     }
 }
@@ -152,7 +172,8 @@ pub fn is_transient(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
         return Ok(false);
     }
     let (policy, safe) = (Policy::default(), Work { marked: Some(true), ..Work::default() });
-    let failure = Observation::of(error, None)?.into_failure(&policy, Tick::ZERO, None);
+    let seen = Observation { noted: Noted::default(), ..Observation::of(error, None)? };
+    let failure = seen.into_failure(&policy, Tick::ZERO, None);
     let verdict = Progress { attempts: 1, ..Progress::default() }.judge(
         &policy,
         safe,

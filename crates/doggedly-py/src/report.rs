@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::context;
 use crate::interpreter::{Imported, invoke_with};
+use crate::nesting;
 use crate::retrier::Given;
 use crate::run::Run;
 
@@ -73,10 +74,14 @@ impl Run {
         if self.trouble().is_copy {
             return Ok(());
         }
+        let spent_body = self.trouble().spent_body;
+        if reason == Reason::Unsafe || (self.follows_delivery && reason != Reason::Permanent) {
+            nesting::note_unsafe(py, spent_body)?;
+        }
         let own_attempts = self.engine.attempts();
         let inner_attempts = self.last().and_then(|ended| ended.inner_attempts);
         let attempts = inner_attempts.filter(|_| own_attempts == 1).unwrap_or(own_attempts);
-        let (kind, summary) = (self.last().map(|ended| ended.kind), summary(reason, attempts));
+        let (kind, summary) = (self.last().map(|ended| ended.kind), self.summary(reason, attempts));
 
         match &mut self.trouble().last {
             Some(Ended { outcome: outcome @ Outcome::Unmet(_), .. }) => {
@@ -178,7 +183,8 @@ impl Run {
         let kind = record.error_type.map(|kind| format!("{kind}, ")).unwrap_or_default();
         let message = match state {
             FinalState::Stopped(reason) => {
-                format!("{}: {} ({kind}{cause})", record.endpoint, summary(reason, record.attempt))
+                let summary = self.summary(reason, record.attempt);
+                format!("{}: {summary} ({kind}{cause})", record.endpoint)
             }
             _ => format!(
                 "{}: try {} failed ({kind}{cause}); retrying in {}",
@@ -232,18 +238,21 @@ impl Run {
         .into();
         Ok(record)
     }
-}
 
-fn summary(reason: Reason, attempts: u32) -> String {
-    let tries = if attempts == 1 { "1 try".to_owned() } else { format!("{attempts} tries") };
-    let advice = match reason {
-        Reason::Unsafe => {
-            "; it may have taken effect, or its body cannot be sent again. \
-             If it is safe to repeat, pass idempotent=True"
-        }
-        _ => "",
-    };
-    format!("gave up after {tries}: {reason}{advice}")
+    fn summary(&self, reason: Reason, attempts: u32) -> String {
+        let tries = if attempts == 1 { "1 try".to_owned() } else { format!("{attempts} tries") };
+        let advice = match reason {
+            Reason::Unsafe if self.trouble.as_ref().is_some_and(|trouble| trouble.spent_body) => {
+                "; its body may be a file or iterator that is already read. \
+             Send bytes, or open the file in a `with` inside the retried code"
+            }
+            Reason::Unsafe => {
+                "; it may have taken effect. If it is safe to repeat, pass idempotent=True"
+            }
+            _ => "",
+        };
+        format!("gave up after {tries}: {reason}{advice}")
+    }
 }
 
 /// The function that holds the `with attempt:` block where an error was caught.

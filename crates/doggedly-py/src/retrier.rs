@@ -134,14 +134,14 @@ impl Retrier {
 
     /// What `on` says of an error, if it was given.
     pub fn wants(&self, error: &Bound<'_, PyBaseException>) -> PyResult<Option<bool>> {
-        let ask = |on: &Bound<'_, PyAny>| {
+        let wants = |on: &Bound<'_, PyAny>| {
             if on.is_instance_of::<PyType>() || on.is_instance_of::<PyTuple>() {
                 error.is_instance(on)
             } else {
-                invoke_with(on, (error,))?.is_truthy()
+                ask("on", on, error)
             }
         };
-        self.given(error.py(), Given::On).map(ask).transpose()
+        self.given(error.py(), Given::On).map(wants).transpose()
     }
 
     #[inline]
@@ -294,6 +294,19 @@ impl Retrier {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.options.iter().try_for_each(|value| visit.call(value))
     }
+}
+
+/// A predicate's answer. A coroutine is none, though it would count as true.
+#[inline]
+pub fn ask(option: &str, predicate: &Bound<'_, PyAny>, about: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let answer = invoke_with(predicate, (about,))?;
+    if is_coroutine(&answer)? {
+        answer.call_method0("close")?;
+        return Err(PyTypeError::new_err(format!(
+            "{option}: a predicate cannot be async; await the check in the retried function"
+        )));
+    }
+    answer.is_truthy()
 }
 
 /// An option's value in the form that it is used in, or why it cannot be.

@@ -13,10 +13,10 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::context::{self, Entered};
-use crate::interpreter::invoke_with;
+use crate::nesting::{self, Hop};
 use crate::observation::Observation;
 use crate::report::{Ended, Outcome};
-use crate::retrier::{Given, Retrier};
+use crate::retrier::{Given, Retrier, ask};
 use crate::slots::{self, Place, WakeOnDrop};
 use crate::upstream::pass_on_warning;
 
@@ -61,6 +61,8 @@ pub struct Trouble {
     key: Option<String>,
     /// This is a hedge, of which the caller never hears.
     pub is_copy: bool,
+    /// The last try left its body half read.
+    pub spent_body: bool,
 }
 
 pub struct Run {
@@ -75,6 +77,8 @@ pub struct Run {
     /// How far the engine's clock is ahead, because a test has skipped waits.
     lead: Duration,
     postponed: bool,
+    /// A redirect led here from a request that was carried out, and is not safe to repeat.
+    pub follows_delivery: bool,
     scope: Option<Entered>,
     _wake: WakeOnDrop,
 }
@@ -95,11 +99,16 @@ impl Run {
             started: Tick::ZERO,
             cut: None,
             postponed: false,
+            follows_delivery: false,
             scope: None,
             _wake: WakeOnDrop,
         };
         if let Some((_, work)) = run.request {
             run.engine.set_work(work);
+            if let Some(hop) = Hop::take(retrier.py())? {
+                run.engine.within(hop.deadline.map_or(Tick::NEVER, |end| end + run.lead));
+                run.follows_delivery = hop.delivered;
+            }
         }
         // Other calls have no use for an outer limit until they must wait.
         if run.request.is_some() || retrier.get().has_time_limit() {
@@ -113,6 +122,17 @@ impl Run {
             self.engine.within(limit + self.lead);
         }
         Ok(())
+    }
+
+    /// Reports that the answer is a redirect, which the client may follow with another call.
+    #[cold]
+    pub fn redirected(&self, py: Python<'_>, status: u16, has_own_key: bool) -> PyResult<()> {
+        let work = self.request.as_ref().map_or_else(Work::default, |(_, work)| *work);
+        let work = Work { marked: context::marked(py)?, ..work };
+        // Only the caller's key would be the same if a policy around this one tried again.
+        let repeatable = work.is_idempotent(self.engine.policy()) || (work.keyed && has_own_key);
+        let delivered = self.follows_delivery || (matches!(status, 301..=303) && !repeatable);
+        Hop { deadline: self.engine.deadline().map(|end| end - self.lead), delivered }.pass_on(py)
     }
 
     /// The time on the engine's clock.
@@ -232,10 +252,10 @@ impl Run {
     pub fn returned(&mut self, result: &Bound<'_, PyAny>) -> PyResult<bool> {
         self.scope = None;
         if let Some(until) = self.retrier.get().given(result.py(), Given::Until)
-            && !invoke_with(until, (result,))?.is_truthy()?
+            && !ask("until", until, result)?
         {
-            let failure = Failure::unmet().with_work(Work::default());
-            self.judge(result.py(), failure, Outcome::Unmet(result.clone().unbind()), None)?;
+            let seen = Observation::of_unmet(result)?;
+            self.judge_seen(seen, None, Outcome::Unmet(result.clone().unbind()), result.py())?;
             return Ok(false);
         }
         self.succeeded(&Hints::default());
@@ -266,9 +286,20 @@ impl Run {
                 fault.set_context(py, Some(PyErr::from_value(error.clone().into_any())));
             }
         })?;
+        self.judge_seen(seen, wanted, Outcome::Raised(error.clone().unbind()), py)
+    }
+
+    /// Adds to an observation what this call and those inside it know, and has it judged.
+    fn judge_seen(
+        &mut self,
+        seen: Observation,
+        wanted: Option<bool>,
+        outcome: Outcome,
+        py: Python<'_>,
+    ) -> PyResult<()> {
         let (key, inner) = (seen.key.clone(), seen.gave_up);
         let is_request = seen.failure.work.is_some();
-        let mut failure = seen.into_failure(&retrier.policy, self.started, wanted);
+        let mut failure = seen.into_failure(self.engine.policy(), self.started, wanted);
         if let (true, Some(work)) = (is_request, &mut failure.work) {
             work.marked = context::marked(py)?;
         }
@@ -282,8 +313,17 @@ impl Run {
         {
             failure.gave_up = None;
         }
+        if self.request.is_none() && nesting::holds_unsafe(outcome.object().bind(py), self.started)?
+        {
+            failure.gave_up = Some(Reason::Unsafe);
+        }
+        // That an inner policy is spent must not hide the POST that a redirect answered.
+        let has_effect = |work: Work| !work.keyed && !work.is_idempotent(self.engine.policy());
+        if failure.after_delivery && failure.work.is_some_and(has_effect) {
+            failure.gave_up = failure.gave_up.and(Some(Reason::Unsafe));
+        }
         let inner_attempts = failure.gave_up.and(inner).map(|(_, attempts, _)| attempts);
-        self.judge(py, failure, Outcome::Raised(error.clone().unbind()), inner_attempts)
+        self.judge(py, failure, outcome, inner_attempts)
     }
 
     /// Asks the engine about a try that failed, and tells the hooks and the log.
@@ -306,6 +346,7 @@ impl Run {
             work.marked = context::marked(py)?;
             failure.after_delivery = false;
         }
+        self.trouble().spent_body = !work.replayable;
         let real = clock::now();
         let was_cut = self.cut.filter(|cut| *cut - real <= EARLY);
         let now = was_cut.map_or(real, |cut| cut.max(real)) + self.lead;

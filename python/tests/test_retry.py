@@ -370,10 +370,10 @@ def test_a_predicate_that_returns_a_coroutine_is_refused(option, outcome):
         retry(Script(outcome), **{option: lambda it: Script(False).later()})()
 
 
-def test_remaining_is_a_valid_timeout_when_time_is_up():
+def test_remaining_reaches_zero_so_that_a_loop_on_it_ends():
     @retry(attempt_timeout=0.01)
     def late():
         time.sleep(0.02)
         return doggedly.remaining()
 
-    assert late() == 0.001
+    assert late() == 0

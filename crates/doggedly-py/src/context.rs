@@ -72,10 +72,10 @@ pub fn outer_limit(py: Python<'_>) -> PyResult<Option<Tick>> {
 }
 
 /// The seconds that the current try has left before its `attempt_timeout` or a `deadline`, an outer
-/// policy's included; None if it has no limit. It is never under 0.001, so it is always a valid timeout.
+/// policy's included; None if it has no limit. It is 0.0 once the time is up.
 #[pyfunction]
 pub fn remaining(py: Python<'_>) -> PyResult<Option<f64>> {
-    Ok(outer_limit(py)?.map(|cut| clock::until(cut).max(SHORTEST_TIMEOUT).as_secs_f64()))
+    Ok(outer_limit(py)?.map(|cut| clock::until(cut).as_secs_f64()))
 }
 
 /// The engine's clock, in nanoseconds.

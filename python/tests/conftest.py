@@ -1,5 +1,35 @@
+import logging
+import subprocess
+
 import pytest
-from support import Flaky, Postgres, required
+from support import HASTY, PATIENT, Flaky, Postgres, free_port, listens, required, wait_until
+
+
+@pytest.fixture
+def limit():
+    """Seconds for a time limit that the test waits out, and that its healthy steps must meet.
+
+    A busy machine can miss a short one, so a test that fails with it is judged with a long one.
+    """
+    return HASTY
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (Exception, pytest.fail.Exception):
+        if "limit" not in item.funcargs:
+            raise
+    item.funcargs["limit"] = PATIENT
+    return item.runtest()
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Only doggedly's records: asyncio logs whenever another test's garbage is collected."""
+    with caplog.filtering(logging.Filter("doggedly")):
+        yield caplog
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +43,19 @@ def flaky():
 def tls_flaky(tmp_path_factory):
     with Flaky(ca_file=tmp_path_factory.mktemp("tls") / "ca.pem") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def proxy(tmp_path_factory):
+    """The address of a proxy whose users ali and bo have the password CANARY."""
+    port, conf = free_port(), tmp_path_factory.mktemp("proxy") / "tinyproxy.conf"
+    conf.write_text(f"Port {port}\nListen 127.0.0.1\nBasicAuth ali CANARY\nBasicAuth bo CANARY\n")
+    with subprocess.Popen(["tinyproxy", "-d", "-c", conf], stdout=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: listens(port))
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# Seconds for a limit on the real clock: the first that is tried, and one that any machine meets.
+HASTY, PATIENT = 0.5, 15
+
 
 def required(variable):
     if variable not in os.environ:
@@ -25,9 +28,18 @@ def required(variable):
     return os.environ[variable]
 
 
+_held = []
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that refuses connections until a server is started on it.
+
+    It stays bound, so that the system gives it to nobody else in the meantime.
+    """
+    _held.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def wait_until(condition, seconds=60):

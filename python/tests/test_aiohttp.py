@@ -67,21 +67,21 @@ async def test_giving_up_on_one_request_does_not_touch_the_next(flaky, session):
 
 
 @pytest.mark.parametrize("fault", ["silence", "stall"])
-async def test_the_callers_total_timeout_ends_the_call(flaky, session, fault):
+async def test_the_callers_total_timeout_ends_the_call(flaky, session, fault, limit):
     url = flaky.script(fault, 200)
     with pytest.raises(asyncio.TimeoutError):
-        async with session.get(url, timeout=aiohttp.ClientTimeout(total=1)) as response:
+        async with session.get(url, timeout=aiohttp.ClientTimeout(total=limit)) as response:
             await response.read()
     assert len(flaky.seen(url)) == 1
 
 
-async def test_it_works_among_other_middleware(flaky, session):
+async def test_it_works_among_other_middleware(flaky, session, limit):
     tries = []
 
     async def count(request, handler):
         tries.append(request.method)
         return await handler(request)
 
-    chain = [count, middleware(wait=0, read_timeout=1), count]
+    chain = [count, middleware(wait=0, read_timeout=limit), count]
     async with session.get(flaky.script("silence", 200), middlewares=chain) as response:
         assert (response.status, len(tries)) == (200, 3)

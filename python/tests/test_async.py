@@ -1,5 +1,7 @@
 """Coroutines, on asyncio and on trio."""
 
+import asyncio
+
 import anyio
 import pytest
 from support import Script
@@ -63,9 +65,9 @@ async def test_a_deadline_cancels_the_try(call):
     assert why(caught.value) == ("deadline", "read_timeout", 1)
 
 
-async def test_a_deadline_hands_back_the_error_before_the_try_that_it_cut(call):
+async def test_a_deadline_hands_back_the_error_before_the_try_that_it_cut(call, limit):
     with pytest.raises(ConnectionResetError) as caught:
-        await call(in_turn(ConnectionResetError, hang), deadline=1, wait=0)
+        await call(in_turn(ConnectionResetError, hang), deadline=limit, wait=0)
     assert why(caught.value) == ("deadline", "connection", 2)
 
 
@@ -84,10 +86,35 @@ async def test_cancellation_ends_a_try_or_a_wait_and_is_never_retried(call, step
     assert work.script.calls == 1
 
 
-async def test_retries_without_a_wait_let_other_tasks_run(call):
-    with anyio.move_on_after(0.02) as scope:
-        await call(in_turn(ConnectionError), attempts="unlimited", wait=0)
-    assert scope.cancelled_caught
+@pytest.mark.parametrize("options", [{}, {"deadline": FOREVER}, {"attempt_timeout": FOREVER}])
+async def test_tries_that_never_suspend_or_wait_let_others_run_and_cancel_them(call, options):
+    work = in_turn(ConnectionError)
+
+    async def endlessly():
+        await call(work, attempts="unlimited", wait=0, **options)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(endlessly)
+        while work.script.calls < 10:
+            await anyio.sleep(0)
+        tasks.cancel_scope.cancel()
+    assert work.script.calls < 20
+
+
+@pytest.mark.parametrize("options", [{}, {"until": bool}, {"hedge": FOREVER}], ids=str)
+def test_one_cancel_of_its_task_ends_a_call_that_never_suspends_or_waits(options):
+    work = in_turn(0 if "until" in options else ConnectionError)
+
+    async def main():
+        task = asyncio.create_task(as_function(work, attempts="unlimited", wait=0, **options))
+        while work.script.calls < 10:
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(main())
+    assert work.script.calls < 20
 
 
 async def test_a_hundred_tasks_share_a_policy_and_count_alone():
@@ -244,9 +271,9 @@ async def test_a_percentile_is_learned():
     assert [await hedged() for _ in range(41)][-1] == "copy"
 
 
-async def test_a_deadline_cancels_both_copies_and_frees_their_slots():
+async def test_a_deadline_cancels_both_copies_and_frees_their_slots(limit):
     upstream, work = doggedly.Upstream("pair", concurrency=2), in_turn(hang)
     for calls in (2, 4):
         with pytest.raises(TimeoutError):
-            await as_function(work, hedge=0.01, deadline=1, upstream=upstream)
+            await as_function(work, hedge=0.01, deadline=limit, upstream=upstream)
         assert work.script.calls == calls

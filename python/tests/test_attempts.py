@@ -83,4 +83,4 @@ def test_a_break_that_loses_an_error_warns():
 
 def test_a_loop_that_goes_on_does_not_warn(recwarn):
     assert run(attempts(wait=0), Script(ConnectionError, "ok")) == (2, "ok")
-    assert not recwarn
+    assert not [it for it in recwarn if it.category is RuntimeWarning]

@@ -8,7 +8,7 @@ import io
 import json
 import socket
 import ssl
-import time
+import threading
 import urllib.request
 from contextlib import closing
 
@@ -155,10 +155,16 @@ def test_a_post_is_found_behind_a_stream_a_thread_or_nested_files(flaky):
     def upload(url, files):
         requests.post(url, files=files).raise_for_status()
 
-    in_thread = retry(attempt_timeout=0.01)(asyncio.to_thread)
+    async def in_thread():
+        over = threading.Event()
+        try:
+            await retry(asyncio.to_thread, attempt_timeout=0.01)(over.wait)
+        finally:
+            over.set()
+
     assert judge(lambda: asyncio.run(stream(flaky.script("cut"))))[1] == "unsafe"
     assert judge(lambda: lines(flaky.script("stall")))[1] == "unsafe"
-    assert judge(lambda: asyncio.run(in_thread(time.sleep, 0.5)))[1] == "unsafe"
+    assert judge(lambda: asyncio.run(in_thread()))[1] == "unsafe"
     work = functools.partial(upload, flaky.script(429), {"f": ("name", io.BytesIO(b"x"))})
     assert judge(work)[1] == "unsafe"
 

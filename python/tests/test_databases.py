@@ -93,7 +93,7 @@ def test_a_deadlock_is_retried_to_success(postgres, admin, table, transact):
     def transfer(order):
         first, second = (f"UPDATE {table} SET n = n + 1 WHERE id = {row}" for row in order)
         steps = "SET deadlock_timeout = 50", first, once(both_hold_a_row.wait), second
-        retry(transact, on_retry=events.append)(postgres, *steps)
+        retry(transact, attempts=50, max_wait=1, on_retry=events.append)(postgres, *steps)
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(transfer, [(1, 2), (2, 1)]))

@@ -2,12 +2,10 @@
 
 import io
 import socket
-import subprocess
 import threading
 
 import pytest
 from clients import ADAPTERS, DECORATED
-from support import free_port, listens, wait_until
 
 import doggedly
 
@@ -51,16 +49,6 @@ def hangs_up():
         listener.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.fixture(scope="module")
-def tinyproxy(tmp_path_factory):
-    port, settings = free_port(), tmp_path_factory.mktemp("proxy") / "tinyproxy.conf"
-    settings.write_text(f"Port {port}\nListen 127.0.0.1\nBasicAuth user right\nLogLevel Critical\n")
-    with subprocess.Popen(["tinyproxy", "-d", "-c", settings], stdout=subprocess.DEVNULL) as proxy:
-        wait_until(lambda: listens(port))
-        yield f"127.0.0.1:{port}"
-        proxy.kill()
-
-
 @every_client
 def test_the_callers_trust_is_kept_and_an_untrusted_certificate_gets_one_try(tls_flaky, client):
     url = tls_flaky.script(503, 200)
@@ -77,20 +65,20 @@ def test_a_post_cut_in_the_handshake_is_resent(hangs_up, client):
 
 
 @every_client
-def test_a_post_whose_handshake_times_out_is_resent(client):
+def test_a_post_whose_handshake_times_out_is_resent(client, limit):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"https://127.0.0.1:{silent.getsockname()[1]}/"
-        limits = {"timeout": 0.3} if client.decorated and not client.run else {"attempt_timeout": 1}
-        answer = client.request("POST", url, body=b"x", attempts=2, **limits)
+        key = "timeout" if client.decorated and not client.run else "attempt_timeout"
+        answer = client.request("POST", url, body=b"x", attempts=2, **{key: limit})
     assert answer.why == ("attempts", "connect_timeout", 2)
 
 
 @every_client
-def test_through_a_proxy(tls_flaky, tinyproxy, client):
+def test_through_a_proxy(tls_flaky, proxy, client):
     url, trust = tls_flaky.script(503, 200), {"ca_file": tls_flaky.ca_file}
-    refused = client.request("GET", url, proxy=f"http://{tinyproxy}", **trust)
+    refused = client.request("GET", url, proxy=f"http://{proxy}", **trust)
     assert refused.why == ("permanent", "proxy_auth", 1)
-    assert client.request("GET", url, proxy=f"http://user:right@{tinyproxy}", **trust).status == 200
+    assert client.request("GET", url, proxy=f"http://ali:CANARY@{proxy}", **trust).status == 200
     assert ["proxy-authorization" in it["headers"] for it in tls_flaky.seen(url)] == [False] * 2
 
 
@@ -176,9 +164,9 @@ def test_the_last_status_and_body_reach_the_caller(flaky, client):
 
 
 @every_adapter
-def test_a_response_outlives_the_try_that_the_deadline_cut(flaky, client):
+def test_a_response_outlives_the_try_that_the_deadline_cut(flaky, client, limit):
     answer = client.request(
-        "GET", flaky.script({"status": 503, "body": "busy"}, "silence"), deadline=2
+        "GET", flaky.script({"status": 503, "body": "busy"}, "silence"), deadline=limit
     )
     assert (answer.status, answer.body, answer.why) == (503, b"busy", ("deadline", "server", 2))
 
@@ -192,16 +180,16 @@ def test_retry_after_holds_though_the_body_was_cut(flaky, client):
 
 
 @every_adapter
-def test_the_callers_own_timeout_wins_over_the_policys(flaky, client):
+def test_the_callers_own_timeout_wins_over_the_policys(flaky, client, limit):
     answer = client.request(
-        "GET", flaky.script("silence"), timeout=0.1, read_timeout="1h", attempts=1
+        "GET", flaky.script("silence"), timeout=limit, read_timeout="1h", attempts=1
     )
     assert answer.why.kind == "read_timeout"
 
 
 @every_adapter
-def test_an_outer_deadline_binds_an_adapter(flaky, client):
-    request = doggedly.retry(client.request, deadline=1)
+def test_an_outer_deadline_binds_an_adapter(flaky, client, limit):
+    request = doggedly.retry(client.request, deadline=limit)
     assert request("GET", flaky.script("silence")).why == ("deadline", "read_timeout", 1)
 
 

@@ -3,29 +3,15 @@
 import asyncio
 import json
 import os
-import subprocess
 
 import aiohttp
 import httpx
 import pytest
 import requests
-from support import free_port, listens, python, wait_until
+from support import python, wait_until
 
 import doggedly
 from doggedly.proxies import NoExit, Pool
-
-
-@pytest.fixture(scope="module")
-def proxy(tmp_path_factory):
-    """The address of a proxy whose users ali and bo have the password CANARY."""
-    port, conf = free_port(), tmp_path_factory.mktemp("proxy") / "tinyproxy.conf"
-    conf.write_text(f"Port {port}\nListen 127.0.0.1\nBasicAuth ali CANARY\nBasicAuth bo CANARY\n")
-    with subprocess.Popen(["tinyproxy", "-d", "-c", conf], stdout=subprocess.DEVNULL) as server:
-        try:
-            wait_until(lambda: listens(port))
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.kill()
 
 
 def source(tmp_path, flaky, *replies):
@@ -71,7 +57,7 @@ def test_tasks_share_the_exits(proxy, flaky):
     "send",
     [
         lambda url, exit: requests.get(url, proxies=exit.proxies, timeout=60),
-        lambda url, exit: httpx.get(url, proxy=exit.url),
+        lambda url, exit: httpx.get(url, proxy=exit.url, timeout=60),
     ],
     ids=["requests", "httpx"],
 )

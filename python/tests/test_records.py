@@ -56,7 +56,7 @@ def test_no_secret_of_a_url_is_on_record(flaky, client, caplog):
     url, events = flaky.script(503), []
     secret = url.replace("//", "//user:CANARY@") + "?token=CANARY&page=2"
     answer = client.request("GET", secret, attempts=2, on_retry=events.append)
-    ours = [it for it in caplog.records if it.name == "doggedly"]
+    ours = caplog.records
     assert [(it.status, it.error_type) for it in ours] == [(503, "server")] * 2
     assert "CANARY" not in str([*map(vars, ours), events, getattr(answer.outcome, "__notes__", "")])
     if not client.decorated:

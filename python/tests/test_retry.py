@@ -15,7 +15,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import Script, python
 
@@ -56,7 +56,9 @@ def test_hooks_announce_the_waits_that_are_slept(waits):
     assert [(end.attempt, end.reason, end.error) for end in ends] == [(4, "attempts", error)]
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 @given(
     attempts=st.integers(1, 40),
     wait=st.floats(0.001, 10),

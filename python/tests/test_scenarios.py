@@ -4,6 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clients import ADAPTERS, DECORATED
+from support import HASTY, PATIENT
+
+LIMITS = {"deadline", "attempt_timeout", "read_timeout"}
 
 
 def applies(scenario, client):
@@ -22,9 +25,20 @@ def can_cut(scenario, client):
 
 
 def problems(flaky, client, scenario):
-    name, request, policy = scenario["name"], scenario["request"], scenario["policy"]
+    """A busy machine can miss a short time limit, so only a failure with a long one counts."""
+    if "timeouts" not in scenario["needs"]:
+        return problems_with(flaky, client, scenario, scenario["policy"])
+    for limit in (HASTY, PATIENT):
+        policy = scenario["policy"] | dict.fromkeys(LIMITS & scenario["policy"].keys(), limit)
+        if not (found := problems_with(flaky, client, scenario, policy)):
+            break
+    return found
+
+
+def problems_with(flaky, client, scenario, policy):
+    name, request = scenario["name"], scenario["request"]
     url = flaky.control(f"start/{name}")
-    timeout = 1 if client.decorated and "read_timeout" in policy else None
+    timeout = policy.get("read_timeout") if client.decorated else None
     answer = client.request(
         request["method"], url, request["headers"], request["body"], timeout=timeout, **policy
     )

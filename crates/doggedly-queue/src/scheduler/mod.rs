@@ -12,21 +12,20 @@
 //! driver can store its new state. If the job is still pending, the driver then
 //! [puts it back](Scheduler::put_back), before it next polls.
 
-mod backlog;
-mod health;
+mod job;
 mod lane;
 mod protocol;
-mod share;
 mod turns;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use doggedly_core::guards::Guard;
-use doggedly_core::{Failure, Hints, Kind, Next, Policy, Rng, Tick};
+use doggedly_core::{Failure, Hints, Kind, Policy, Rng, Tick};
+pub use job::Job;
 use lane::Lane;
 pub use protocol::{
-    Action, Fate, Halt, HaltCause, Job, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
+    Action, Fate, Halt, HaltCause, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
 };
 use rustc_hash::FxHashMap;
 use turns::Turns;
@@ -233,7 +232,7 @@ impl<T> Scheduler<T> {
         self.answered(&attempt, hints, false, now);
         let mut job = attempt.job;
         job.progress.attempts = attempt.before.attempts;
-        job.progress.spent = job.progress.spent.saturating_add(now - attempt.started);
+        job.spend(now - attempt.started);
         Job { owes: false, paid: 0, redirected_by: Some((job.lane, attempt.witness)), ..job }
     }
 
@@ -246,9 +245,7 @@ impl<T> Scheduler<T> {
     /// Takes back a try that was never made. The job is as it was before.
     pub fn unsent(&mut self, attempt: Try<T>) -> Job<T> {
         self.in_flight -= 1;
-        let lane = self.lane(attempt.job.lane);
-        lane.land(&attempt);
-        lane.guards.abandon(attempt.ticket);
+        self.lane(attempt.job.lane).unsent(&attempt);
         Job { progress: attempt.before, owes: false, ..attempt.job }
     }
 
@@ -263,13 +260,8 @@ impl<T> Scheduler<T> {
 
     /// Judges a job whose stored progress shows a try that a crash or a lost lease cut short.
     pub fn recover(&mut self, mut job: Job<T>, now: Tick) -> Judged<T> {
-        let verdict =
-            lane::judge(&mut job, &Failure::of(Kind::Connection), &self.policy, &mut self.rng, now);
-        let fate = match verdict.next {
-            Next::Retry { wait } => Fate::Retry { wait },
-            Next::Stop(reason) => Fate::Stop(reason),
-        };
-        Judged { job: Job { owes: false, ..job }, kind: verdict.kind, fate }
+        let verdict = job.judge(&Failure::of(Kind::Connection), &self.policy, &mut self.rng, now);
+        Judged { job: Job { owes: false, ..job }, kind: verdict.kind, fate: verdict.next.into() }
     }
 
     /// Takes back a job that is still pending. It holds no slot while it waits.
@@ -310,11 +302,6 @@ impl<T> Scheduler<T> {
             self.turns.changed(*id);
         }
         jobs
-    }
-
-    /// Tries in flight.
-    pub fn in_flight(&self) -> u32 {
-        self.in_flight
     }
 
     /// Jobs in memory that are waiting for another try.

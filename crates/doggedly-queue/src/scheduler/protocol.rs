@@ -4,8 +4,10 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use doggedly_core::guards::{Guard, Ticket};
-use doggedly_core::{Kind, Progress, Rate, Reason, Tick, Work};
+use doggedly_core::{Kind, Next, Progress, Rate, Reason, Tick};
 use serde::{Deserialize, Serialize};
+
+use super::Job;
 
 /// The driver's number for a lane: the jobs that share one upstream.
 pub type LaneId = u32;
@@ -52,46 +54,6 @@ pub enum Trouble {
     Wait,
 }
 
-/// A job in the scheduler's care. `T` is the driver's own.
-#[derive(Debug)]
-pub struct Job<T> {
-    /// Its lane.
-    pub lane: LaneId,
-    /// Its history, which the driver stores after every change.
-    pub progress: Progress,
-    /// What its next try will send.
-    pub work: Work,
-    /// The earliest time for its next try.
-    pub due: Tick,
-    /// The driver's own data.
-    pub data: T,
-    /// Its next try is paid from the budget.
-    pub(super) owes: bool,
-    pub(super) paid: u32,
-    /// The lane that has just redirected it, and whether it was a witness there.
-    pub(super) redirected_by: Option<(LaneId, bool)>,
-    /// How many successes its lane had had when this job first failed.
-    pub(super) failed_at: Option<u64>,
-}
-
-impl<T> Job<T> {
-    /// A job as the store has it.
-    pub fn new(lane: LaneId, progress: Progress, work: Work, due: Tick, data: T) -> Self {
-        let tried = progress.attempts > 0;
-        Self {
-            lane,
-            progress,
-            work,
-            due,
-            data,
-            owes: tried,
-            paid: 0,
-            redirected_by: None,
-            failed_at: tried.then_some(0),
-        }
-    }
-}
-
 /// A try that holds a slot. It must be handed back, however it ends.
 #[derive(Debug)]
 #[must_use = "hand it back with `succeeded`, `failed`, `moved` or `unsent`"]
@@ -117,6 +79,15 @@ pub enum Fate {
     },
     /// It goes to the failure queue.
     Stop(Reason),
+}
+
+impl From<Next> for Fate {
+    fn from(next: Next) -> Self {
+        match next {
+            Next::Retry { wait } => Self::Retry { wait },
+            Next::Stop(reason) => Self::Stop(reason),
+        }
+    }
 }
 
 /// A failed try, judged.

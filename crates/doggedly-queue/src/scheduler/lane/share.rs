@@ -9,7 +9,7 @@ use doggedly_core::Tick;
 const STALL: (u32, Duration) = (4, Duration::from_millis(250));
 
 #[derive(Debug, Default)]
-pub(super) struct Share {
+pub(in crate::scheduler) struct Share {
     answers: u32,
     latency: Duration,
     /// The last answer, or the first send after it had nothing in flight.

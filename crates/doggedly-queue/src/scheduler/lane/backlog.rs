@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use doggedly_core::Tick;
 
-use super::{Job, Pick};
+use crate::scheduler::{Job, Pick};
 
 /// How many jobs are held back as probes.
 const RESERVE: usize = 16;
@@ -12,7 +12,7 @@ const RESERVE: usize = 16;
 const SMALL_LANE: usize = 32;
 
 #[derive(Debug)]
-pub(super) struct Backlog<T> {
+pub(in crate::scheduler) struct Backlog<T> {
     untried: VecDeque<Job<T>>,
     /// Untried jobs from across the input, ordered so that any few in a row lie far apart.
     reserve: VecDeque<Job<T>>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use doggedly_core::{Failure, Kind, Sent, Tick};
 
-use super::{Halt, HaltCause, Limits};
+use crate::scheduler::{Halt, HaltCause, Limits};
 
 /// This many jobs failing for good in a row put a lane under suspicion.
 const STREAK: u32 = 20;
@@ -30,7 +30,7 @@ struct Spell {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Health {
+pub(in crate::scheduler) struct Health {
     pub successes: u64,
     successes_in_a_row: u32,
     /// The first failure since the last success.
@@ -157,13 +157,14 @@ impl Health {
         let hopeless = !self.reached && nothing_else_left;
         let patience =
             if hopeless { limits.halt_after.min(SHORT_PATIENCE) } else { limits.halt_after };
-        let spell = self.spell.filter(|spell| {
-            !self.resigned && spell.failures >= FEWEST_FAILURES && spell.share() > limits.halt_rate
-        });
-        // Failures followed by a long wait say nothing of how things stand now.
-        let ends = spell.map(|spell| spell.since + patience);
-        ends.filter(|ends| spell.is_some_and(|spell| *ends <= spell.latest + STILL_FAILING))
-            .unwrap_or(Tick::NEVER)
+        let counts = |spell: &Spell| {
+            !self.resigned
+                && spell.failures >= FEWEST_FAILURES
+                && spell.share() > limits.halt_rate
+                // Failures followed by a long wait say nothing of how things stand now.
+                && spell.since + patience <= spell.latest + STILL_FAILING
+        };
+        self.spell.filter(counts).map_or(Tick::NEVER, |spell| spell.since + patience)
     }
 
     pub fn failing_jobs(&self) -> Option<Halt> {

@@ -1,0 +1,139 @@
+//! What the end of a try means for its job, and says about its upstream.
+
+use std::time::Duration;
+
+use doggedly_core::guards::{Circuit, Evidence, LONGEST_PAUSE};
+use doggedly_core::{Failure, Hints, Kind, Next, Policy, Reason, Rng, Sent, Tick, Verdict};
+
+use super::Lane;
+use crate::scheduler::{Fate, Job, Judged, Limits, Trouble, Try};
+
+/// For so long after a 429, another is likely.
+const UNSETTLED: Duration = Duration::from_secs(3);
+
+impl<T> Lane<T> {
+    pub fn unsent(&mut self, attempt: &Try<T>) {
+        self.land(attempt);
+        self.guards.abandon(attempt.ticket);
+    }
+
+    /// Takes in a good answer. `done` is false for a redirect, which says nothing yet of the job.
+    pub fn answered(
+        &mut self,
+        attempt: &Try<T>,
+        hints: &Hints,
+        done: bool,
+        limits: &Limits,
+        now: Tick,
+    ) {
+        self.land(attempt);
+        self.share.answered(attempt.started, now);
+        let quick_recovery = attempt.ticket.is_probe() && self.guards.failed_probes() < 2;
+        self.guards.report(attempt.ticket, Evidence::Healthy, hints, attempt.job.paid, now);
+        if !self.backlog.has_probe()
+            && !self.backlog.expects_more(now)
+            && self.guards.circuit(now) != Circuit::Closed
+        {
+            // No untried job is left to ask, so any success has to do as a probe.
+            self.guards.close();
+        }
+        if (attempt.witness && done) || quick_recovery {
+            self.health.false_alarm();
+        }
+        if done {
+            self.health.succeeded(limits);
+        } else {
+            self.health.redirected(limits);
+        }
+    }
+
+    pub fn failed(
+        &mut self,
+        mut attempt: Try<T>,
+        failure: &Failure,
+        policy: &Policy,
+        limits: &Limits,
+        rng: &mut Rng,
+        now: Tick,
+    ) -> Judged<T> {
+        self.land(&attempt);
+        attempt.job.spend(now - attempt.started);
+        let verdict = attempt.job.judge(failure, policy, rng, now);
+        match verdict.kind {
+            Kind::ConnectTimeout | Kind::ReadTimeout => self.share.timed_out(),
+            _ => self.share.answered(attempt.started, now),
+        }
+        if verdict.evidence == Evidence::Throttled {
+            self.unsettled_until = now + UNSETTLED;
+        }
+        let evidence = self.blame(&mut attempt, failure, verdict, limits, now);
+        self.guards.report(attempt.ticket, evidence, &failure.hints, 0, now);
+
+        // A page that is missing shows that the upstream works, and that it takes our credentials.
+        let missing = matches!(failure.http_status(), Some(404 | 410));
+        match (attempt.witness, verdict.evidence) {
+            (false, _) | (true, Evidence::Throttled) => {}
+            (true, _) if missing => self.health.false_alarm(),
+            (true, _) => self.health.witness_failed(),
+        }
+        let mut job = attempt.job;
+        let fate = match (verdict.next, failure.hints.retry_after) {
+            (Next::Stop(Reason::RetryAfterTooLong), Some(asked))
+                if limits.trouble == Trouble::Halt =>
+            {
+                self.keep_for_a_later_run(&mut job, asked, now)
+            }
+            (next, _) => next.into(),
+        };
+        if matches!(fate, Fate::Stop(_)) && !missing {
+            self.health.job_failed_for_good();
+        }
+        Judged { job, kind: verdict.kind, fate }
+    }
+
+    /// Lays a failure to the upstream or to the job, and returns what the guards should make of it.
+    fn blame(
+        &mut self,
+        attempt: &mut Try<T>,
+        failure: &Failure,
+        Verdict { kind, evidence, .. }: Verdict,
+        limits: &Limits,
+        now: Tick,
+    ) -> Evidence {
+        let nothing_got_through = self.health.has_only_failed_since(attempt.started);
+        if !matches!(kind, Kind::Proxy | Kind::ProxyAuth) {
+            self.health.failed(failure, kind, now);
+        }
+        // Being out of reach is never a job's own fault. Otherwise, a job that fails again may
+        // simply be bad, and is known to be if others have succeeded since it first failed.
+        let (out_of_reach, probe) = (failure.sent == Sent::No, attempt.ticket.is_probe());
+        let successes = self.health.successes;
+        let known_bad = *attempt.job.failed_at.get_or_insert(successes) < successes;
+        match evidence {
+            Evidence::Sick if out_of_reach || probe || !known_bad => self.health.was_sick(now),
+            // Throttling is the pacer's business, unless slowing down gets nothing through either.
+            Evidence::Throttled if nothing_got_through => self.health.was_sick(now),
+            _ => self.health.was_not_at_fault(limits),
+        }
+        let failed_again = attempt.before.attempts > 0 && !out_of_reach;
+        let excused = evidence == Evidence::Sick
+            && !probe
+            && (failed_again || self.health.excuse(out_of_reach));
+        if excused { Evidence::None } else { evidence }
+    }
+
+    /// The lane's pause holds the job, so that a later run judges both by its own limit.
+    fn keep_for_a_later_run(&mut self, job: &mut Job<T>, asked: Duration, now: Tick) -> Fate {
+        let wait = asked.min(LONGEST_PAUSE);
+        self.guards.pause_until(now + wait);
+        self.asked_too_long = self.asked_too_long.max(Some(asked));
+        job.due = now;
+        Fate::Retry { wait }
+    }
+
+    fn land(&mut self, attempt: &Try<T>) {
+        self.in_flight -= 1;
+        self.first_tries_in_flight -= u32::from(attempt.before.attempts == 0);
+        self.witness_in_flight &= !attempt.witness;
+    }
+}

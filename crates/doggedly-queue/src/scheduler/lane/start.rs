@@ -1,0 +1,115 @@
+//! Which of a lane's jobs goes next, and when.
+
+use std::time::Duration;
+
+use doggedly_core::guards::Circuit;
+use doggedly_core::{Policy, Reason, Tick};
+
+use super::{Lane, too_long};
+use crate::scheduler::{Action, Job, Limits, Trouble, Try};
+
+/// While a 429 is likely, a due job lets untried ones take the risk for at most this long.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(60);
+
+/// Where the next job comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Untried,
+    Waiting,
+    Probe,
+    LeastTried,
+}
+
+impl<T> Lane<T> {
+    /// Starts a try or fails a job, or else says when to ask again.
+    pub fn next(&mut self, policy: &Policy, limits: &Limits, now: Tick) -> Result<Action<T>, Tick> {
+        let hold = self.guards.hold(now);
+        if limits.trouble == Trouble::KeepGoing && too_long(hold, policy, now).is_some() {
+            let job = self
+                .backlog
+                .take_next()
+                .or_else(|| self.backlog.take_probe())
+                .or_else(|| self.backlog.take_first_waiting());
+            return job.map(|job| Action::Fail(job, Reason::RetryAfterTooLong)).ok_or(Tick::NEVER);
+        }
+        if let Some(hold) = hold {
+            return Err(hold.until);
+        }
+        let can_judge = !self.redirected_to || self.health.successes == 0;
+        let witness = self.health.is_suspect() && limits.trouble == Trouble::Halt && can_judge;
+        let source = self.choose(witness, now)?;
+        let mut job = match source {
+            Source::Untried => self.backlog.take_next(),
+            Source::Waiting => self.backlog.take_first_waiting(),
+            Source::Probe => self.backlog.take_probe(),
+            Source::LeastTried => self.backlog.take_least_tried(now),
+        }
+        .expect("`choose` saw a job there");
+        if let Err(reason) = job.may_start(policy, now) {
+            return Ok(Action::Fail(job, reason));
+        }
+        let ticket = self.guards.admit(now).expect("nothing held the lane just now");
+        if !ticket.is_probe() && job.owes && self.guards.spend_retry(now) {
+            job.paid += 1;
+        }
+        let before = job.progress;
+        job.progress.start(job.work, || now);
+        let witness = witness && source == Source::Probe;
+        self.share.sent(self.in_flight, now);
+        self.in_flight += 1;
+        self.first_tries_in_flight += u32::from(before.attempts == 0);
+        self.witness_in_flight |= witness;
+        let timeout = job.time_left(policy).into_iter().chain(policy.attempt_timeout()).min();
+        Ok(Action::Send(Try { job, timeout, before, started: now, ticket, witness }))
+    }
+
+    fn choose(&mut self, wants_witness: bool, now: Tick) -> Result<Source, Tick> {
+        let probing = self.guards.circuit(now) == Circuit::HalfOpen;
+        if probing || wants_witness {
+            if (wants_witness && self.witness_in_flight) || self.backlog.expects_reserve(now) {
+                return Err(Tick::NEVER);
+            } else if self.backlog.has_probe() {
+                return Ok(Source::Probe);
+            } else if self.backlog.expects_more(now) {
+                return Err(Tick::NEVER);
+            }
+        }
+        if probing {
+            if !self.health.blames_jobs(now) {
+                let due = self.backlog.first_waiting().map_or(Tick::NEVER, |job| job.due);
+                return if due <= now { Ok(Source::LeastTried) } else { Err(due) };
+            }
+            self.resign();
+        }
+        self.choose_ordinary(now)
+    }
+
+    fn choose_ordinary(&mut self, now: Tick) -> Result<Source, Tick> {
+        // Kept any longer, the reserve's own retries would add to the end of the run.
+        if !self.backlog.has_next()
+            && !self.backlog.expects_more(now)
+            && (self.first_tries_in_flight == 0 || self.health.is_clear())
+        {
+            self.backlog.release_reserve();
+        }
+        let retry_at = match self.backlog.first_waiting() {
+            Some(job) if job.owes && !self.health.is_written_off() => {
+                job.due.max(self.guards.retry_affordable_at(now))
+            }
+            Some(job) => job.due,
+            None => Tick::NEVER,
+        };
+        // While a refusal is likely, jobs with attempts to spare take the risk.
+        let risky = self.guards.is_searching() || now < self.unsettled_until;
+        let can_ill_afford_it =
+            |job: &Job<T>| job.progress.attempts > 1 && now < job.due + LONGEST_DEFERRAL;
+        let at_risk = risky && self.backlog.first_waiting().is_some_and(can_ill_afford_it);
+        if self.backlog.has_next() && (retry_at > now || at_risk) {
+            Ok(Source::Untried)
+        } else if retry_at <= now {
+            Ok(if risky { Source::LeastTried } else { Source::Waiting })
+        } else {
+            Err(retry_at)
+        }
+    }
+}

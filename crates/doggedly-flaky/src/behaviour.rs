@@ -51,7 +51,7 @@ impl Behaviour {
     }
 
     /// The reply that the request's script holds next, without spending it.
-    pub(crate) fn scripted(&self, seen: &Seen) -> Option<(&String, &Reply)> {
+    fn scripted(&self, seen: &Seen) -> Option<(&String, &Reply)> {
         let scripts = &self.config.scripts;
         let (key, replies) =
             scripts.get_key_value(&seen.target()).or_else(|| scripts.get_key_value(&seen.path))?;

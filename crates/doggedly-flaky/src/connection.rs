@@ -78,12 +78,8 @@ impl Drop for InFlight<'_> {
 
 impl Connection {
     async fn respond(self: Arc<Self>, request: Request<Incoming>) -> http::Result<Response<Body>> {
-        let (head, mut body) = request.into_parts();
-        let mut seen = self.describe(&head);
-        let next_fault = self.shared.behaviour().scripted(&seen).and_then(|(_, reply)| reply.fault);
-        if next_fault != Some(Fault::HangUpEarly) {
-            (seen.body, seen.complete) = read(&mut body).await;
-        }
+        let (head, body) = request.into_parts();
+        let mut seen = self.describe(&head, read(body).await);
         if let Some(reply) = control::answer(&self.shared, &seen) {
             return self.render(reply, &seen);
         }
@@ -98,7 +94,7 @@ impl Connection {
         }
         match reply.fault {
             Some(Fault::Silence) => pending().await,
-            Some(fault @ (Fault::HangUp | Fault::HangUpEarly | Fault::Reset)) => {
+            Some(fault @ (Fault::HangUp | Fault::Reset)) => {
                 self.reset.store(fault == Fault::Reset, Ordering::Relaxed);
                 self.hang_up.notify_one();
                 // An HTTP/2 handler outlives its connection, so it must end by itself.
@@ -109,7 +105,7 @@ impl Connection {
         }
     }
 
-    fn describe(&self, head: &http::request::Parts) -> Seen {
+    fn describe(&self, head: &http::request::Parts, body: Bytes) -> Seen {
         let mut headers = BTreeMap::<String, String>::new();
         for (name, value) in &head.headers {
             let value = String::from_utf8_lossy(value.as_bytes());
@@ -126,8 +122,7 @@ impl Connection {
             path: head.uri.path().to_owned(),
             query: head.uri.query().unwrap_or_default().to_owned(),
             headers,
-            body: Bytes::new(),
-            complete: false,
+            body,
             status: 0,
             fault: None,
         }
@@ -179,16 +174,13 @@ impl Connection {
     }
 }
 
-/// As much of a body as arrives, and whether that is all of it.
-async fn read(body: &mut Incoming) -> (Bytes, bool) {
+/// As much of a body as arrives.
+async fn read(mut body: Incoming) -> Bytes {
     let mut received = BytesMut::new();
-    while let Some(frame) = body.frame().await {
-        match frame {
-            Ok(frame) => received.extend_from_slice(&frame.into_data().unwrap_or_default()),
-            Err(_) => return (received.freeze(), false),
-        }
+    while let Some(Ok(frame)) = body.frame().await {
+        received.extend_from_slice(&frame.into_data().unwrap_or_default());
     }
-    (received.freeze(), true)
+    received.freeze()
 }
 
 fn content(reply: &Reply, seen: &Seen) -> Bytes {

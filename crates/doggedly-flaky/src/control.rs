@@ -26,7 +26,6 @@ fn obey(shared: &Shared, command: &str, body: &[u8]) -> Result<Value, Box<dyn Er
                 shared.behaviour().script(path, replies);
             }
         }
-        ("clear", "") => shared.behaviour().clear(),
         ("log", "") => return Ok(json!(shared.behaviour().log)),
         ("log", path) => return Ok(json!(shared.behaviour().requests(&format!("/{path}")))),
         ("stats", "") => return Ok(json!(shared.behaviour().stats)),

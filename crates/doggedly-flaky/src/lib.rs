@@ -30,7 +30,6 @@
 //! | `POST /_flaky/script` | `{"/path": [reply, ...]}`, each a [`Reply`] |
 //! | `GET /_flaky/log` | every request [`Seen`]; `/_flaky/log/PATH` for one path |
 //! | `GET /_flaky/stats` | the [`Stats`] |
-//! | `POST /_flaky/clear` | forgets the log and the counts |
 //! | `GET /_flaky/urls` | `url`, `other` (a second origin) and `closed` (refuses connections) |
 //! | `GET /_flaky/scenarios` | the table of [`Scenario`]s |
 //! | `POST /_flaky/start/NAME` | scripts a scenario and gives the URL to call |

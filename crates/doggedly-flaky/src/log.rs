@@ -28,8 +28,6 @@ pub struct Seen {
     /// As much of its body as arrived; text in JSON.
     #[serde(serialize_with = "as_text")]
     pub body: Bytes,
-    /// Whether the body was read to its end.
-    pub complete: bool,
     /// The status of the answer.
     pub status: u16,
     /// How the answer was broken.

@@ -12,8 +12,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub enum Fault {
     /// Reads the request, then closes the connection.
     HangUp,
-    /// Closes the connection without reading the request's body.
-    HangUpEarly,
     /// Reads the request, then resets the connection.
     Reset,
     /// Reads the request and never answers.

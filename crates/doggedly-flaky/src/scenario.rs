@@ -200,9 +200,7 @@ impl Scenario {
     /// Every try must send what the caller gave, under one key.
     fn compare_request(&self, seen: &Seen, first: &Seen, found: &mut Problems) {
         found.unless_equal("method", &seen.method, &self.request.method);
-        if seen.fault != Some(crate::Fault::HangUpEarly) {
-            found.unless_equal("body", &*seen.text(), self.request.body.as_deref().unwrap_or(""));
-        }
+        found.unless_equal("body", &*seen.text(), self.request.body.as_deref().unwrap_or(""));
         for (name, value) in &self.request.headers {
             found.unless_equal(name, seen.header(name), Some(value));
         }

@@ -18,8 +18,6 @@ pub struct Offer {
     pub modes: Vec<Mode>,
     /// How long an exit lives. The answer says so.
     pub lifetime: Option<Duration>,
-    /// How many exits it sells before the quota is spent.
-    pub quota: Option<usize>,
 }
 
 /// A provider at `/get?key=KEY&num=N`, which reports its errors inside a 200.
@@ -61,7 +59,7 @@ items = "/data"
 host = "ip"
 expires = "seconds_left"
 code = "/code"
-codes = {{ 0 = "ok", 113 = "auth", 114 = "bad_request", 121 = "quota" }}
+codes = {{ 0 = "ok", 113 = "auth", 114 = "bad_request" }}
 "#
         )
     }
@@ -103,9 +101,6 @@ impl Shop {
             return earlier.clone();
         }
         let mut sold = self.sold.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.offer.quota.is_some_and(|quota| sold.len() + count > quota) {
-            return error(121, "the plan is used up".into());
-        }
         let mut data = Vec::new();
         for number in sold.len()..sold.len() + count {
             let Offer { modes, lifetime, .. } = &self.offer;

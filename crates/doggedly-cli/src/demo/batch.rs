@@ -1,32 +1,30 @@
 //! The batch demo: its bad day, and the accounts afterwards.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsString;
 use std::fs;
 use std::sync::mpsc::channel;
 
 use console::style;
-use doggedly_flaky::{Config, Limit, Outage, Reply, Seen, Server};
+use doggedly_flaky::{Config, Limit, Outage, Reply, Server};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use super::{chart, show};
+use super::{chart, run_shown, show};
 use crate::common::{exit, words};
 
 const ITEMS: u64 = 1000;
 const MISSING: [u64; 3] = [204, 404, 804];
-const PAYMENT: &str = "/payments";
 const FAILING_SHARE: f64 = 0.1;
 const RATE_LIMIT: f64 = 250.0;
 const OUTAGE_AT: f64 = 2.0;
 const OUTAGE_LASTS: f64 = 2.0;
 
 pub fn demo() -> anyhow::Result<u8> {
-    let folder = tempfile::Builder::new().prefix("doggedly-demo-").tempdir()?;
-    std::env::set_current_dir(&folder)?;
     let outage = Outage::new(OUTAGE_AT, OUTAGE_LASTS);
     let server = bad_server(&outage);
-    fs::write("jobs.jsonl", jobs(&server))?;
+    // A server of its own, so that the payment meets this fault however late it is sent.
+    let till = Server::start();
+    fs::write("jobs.jsonl", jobs(&server, &till.script("/payments", [Reply::hang_up()])))?;
 
     show(
         style(format!("{} requests to an API that is having a bad day:", HumanCount(ITEMS + 1)))
@@ -40,23 +38,19 @@ pub fn demo() -> anyhow::Result<u8> {
         FAILING_SHARE * 100.0,
         MISSING.len(),
     ));
-    let command = "batch jobs.jsonl --attempts 8 --wait 200ms --quiet";
-    prompt(command);
     let (running, ended) = channel::<()>();
     let status = std::thread::scope(|threads| {
         let (server, outage) = (&server, &outage);
         threads.spawn(move || chart::draw(server, outage, &ended));
         let _running = running;
-        program(command)
+        run_shown("batch jobs.jsonl --attempts 10 --wait 200ms --quiet")
     });
     if !matches!(status, exit::DONE | exit::FAILED) {
         return Ok(status);
     }
 
-    let command = "failed list --state jobs.results.jsonl.state";
-    prompt(command);
-    program(command);
-    let as_promised = account(&server, &fs::read_to_string("jobs.results.jsonl")?)?;
+    run_shown("failed list --state jobs.results.jsonl.state");
+    let as_promised = account(&server, &till, &fs::read_to_string("jobs.results.jsonl")?)?;
     show(format_args!(
         "\nNow with a file of your own URLs:  {}",
         style("doggedly batch urls.txt").bold()
@@ -75,28 +69,20 @@ fn bad_server(outage: &Outage) -> Server {
     for item in MISSING {
         server.script(&format!("/items/{item}"), [Reply::status(404).body("no such item")]);
     }
-    server.script(PAYMENT, [Reply::hang_up()]);
     server
 }
 
-fn jobs(server: &Server) -> String {
-    let payment = json!({"id": "payment", "method": "POST", "url": server.url(PAYMENT), "json": {"amount": 25}});
+fn jobs(server: &Server, payments: &str) -> String {
+    let payment =
+        json!({"id": "payment", "method": "POST", "url": payments, "json": {"amount": 25}});
     let items = (1..=ITEMS).map(
         |item| json!({"id": format!("item-{item}"), "url": server.url(&format!("/items/{item}"))}),
     );
     std::iter::once(payment).chain(items).map(|job| format!("{job}\n")).collect()
 }
 
-fn prompt(command: &str) {
-    show(style(format!("\n$ doggedly {command}")).bold());
-}
-
-fn program(command: &str) -> u8 {
-    crate::main(["doggedly"].into_iter().chain(command.split(' ')).map(OsString::from))
-}
-
 /// Holds the results against the server's own log, and says whether every promise was kept.
-fn account(server: &Server, results: &str) -> anyhow::Result<bool> {
+fn account(server: &Server, till: &Server, results: &str) -> anyhow::Result<bool> {
     let results: Vec<Value> =
         results.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     let distinct = results.iter().map(|result| &result["id"]).collect::<HashSet<_>>().len() as u64;
@@ -106,8 +92,7 @@ fn account(server: &Server, results: &str) -> anyhow::Result<bool> {
     for seen in log.iter().filter(|seen| seen.status == 404) {
         *refusals.entry(&seen.path).or_default() += 1;
     }
-    let taken = |seen: &&Seen| seen.path == PAYMENT && seen.fault.is_some();
-    let payments = log.iter().filter(taken).count() as u64;
+    let payments = till.stats().requests;
     let existing = ITEMS - MISSING.len() as u64;
 
     let findings = [

@@ -2,8 +2,13 @@
 
 mod batch;
 mod chart;
+mod proxies;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+
+use anyhow::Context;
+use console::style;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,10 +41,20 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     unsafe {
         std::env::set_var("NO_PROXY", "127.0.0.1");
     }
+    let folder = tempfile::Builder::new().prefix("doggedly-demo-").tempdir();
+    let folder =
+        folder.context("cannot make a folder for the demo; set TMPDIR to a writable one")?;
+    std::env::set_current_dir(&folder)?;
     match args.topic {
         Topic::Batch => batch::demo(),
-        Topic::Proxies => crate::proxies::demo(),
+        Topic::Proxies => proxies::demo(),
     }
+}
+
+/// Shows a command, runs it, and gives its exit status.
+fn run_shown(command: &str) -> u8 {
+    show(style(format!("\n$ doggedly {command}")).bold());
+    crate::main(["doggedly"].into_iter().chain(command.split(' ')).map(OsString::from))
 }
 
 /// Prints a line of the show, which goes on if nobody is watching.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use doggedly_http::proxy::{ExtractionSummary, Extractor, Source, Stockpile};
 use serde::Serialize;
 
-use super::{describe_extraction, with_suffix};
+use super::describe_extraction;
 use crate::common::progress::{Progress, say};
 use crate::common::{LogArgs, PolicyArgs, Signals, SummaryArgs, TlsArgs, exit, runtime};
 
@@ -91,7 +91,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let output = args.output.as_deref().filter(|&path| path != "-");
     let mut pile = output.map_or_else(|| Ok(Stockpile::stream(io::stdout())), Stockpile::open)?;
     let file = output.filter(|_| pile.lasts());
-    let state = file.map(|path| with_suffix(path, ".state"));
+    let state = file.map(|path| path.with_added_extension("state"));
     let extractor = Extractor::new(source, tls, state.as_deref(), log.clone())?;
     match extractor.prune(&mut pile)? {
         0 => {}

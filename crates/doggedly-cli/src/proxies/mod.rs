@@ -1,14 +1,12 @@
 //! `doggedly proxies`, and the pool behind `batch --proxies`.
 
-mod demo;
 mod extract;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use doggedly_http::client::{ClientOptions, Log};
 use doggedly_http::proxy::{ExtractionSummary, Pool, PoolOptions, PoolSummary};
 
-pub use self::demo::demo;
 use crate::common::words::count;
 
 /// Buy proxies from a provider's extraction API
@@ -38,7 +36,7 @@ pub fn open_pool(
     state_file: Option<&Path>,
     log: Option<Log>,
 ) -> anyhow::Result<Pool> {
-    let state = state_file.map(|state| with_suffix(state, ".proxies"));
+    let state = state_file.map(|state| state.with_added_extension("proxies"));
     Ok(Pool::open(path, PoolOptions { client: client.clone(), state, log })?)
 }
 
@@ -82,10 +80,4 @@ fn describe_extraction(summary: &ExtractionSummary) -> String {
             format!("; failed tries: {}", kinds.join(", "))
         },
     )
-}
-
-fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
 }

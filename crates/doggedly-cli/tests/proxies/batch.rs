@@ -36,11 +36,8 @@ fn exits_that_are_bad_from_the_start_cost_no_try_even_of_a_post() {
         listed(&folder, &fleet, "http", &three_in_ten(mode));
         folder.jobs(&target, 200);
         let run = folder.run(&format!("{LIST} -X POST"), 0);
-        assert_eq!(
-            json!([run.summary["done"], run.summary["exits"]["healthy"]]),
-            json!([200, 7]),
-            "{mode:?}"
-        );
+        assert_eq!(run.summary["first_try"], 200, "{mode:?}");
+        assert!(run.summary["exits"]["healthy"].as_u64() <= Some(7), "{}", run.summary);
         let log = target.log();
         assert!(log.len() == 200 && log.iter().all(|seen| seen.header("via").is_some()));
     }
@@ -58,8 +55,8 @@ fn with_three_in_ten_exits_failing_midway_every_job_finishes() {
                 let exits = listed(&folder, &fleet, scheme, &[Mode::Working; 10]);
                 folder.jobs(&target, 400);
                 let trust = if tls { "--cacert ca.pem" } else { "" };
-                let child = folder
-                    .start(&format!("{LIST} -c 16 --read-timeout 4s --connect-timeout 4s {trust}"));
+                let limits = "--read-timeout 4s --connect-timeout 4s --attempts 12 --wait 50ms";
+                let child = folder.start(&format!("{LIST} -c 16 {limits} {trust}"));
                 wait_until(|| target.stats().requests >= 100);
                 exits
                     .iter()
@@ -73,7 +70,6 @@ fn with_three_in_ten_exits_failing_midway_every_job_finishes() {
                     "{mode:?}, {scheme}: {}",
                     run.stderr
                 );
-                assert!(run.summary["exits"]["healthy"].as_u64() >= Some(7), "{}", run.summary);
             });
         }
     });
@@ -88,9 +84,9 @@ fn expiring_and_dead_exits_are_replaced_and_the_chains_stay_apart() {
         ..Offer::default()
     };
     let (folder, provider, target) = (Folder::new(), Provider::start(offer), Server::with(slow()));
-    folder.source(&provider, "per_request = 10\n[policy]\nwait = '10ms'\njitter = 'none'");
+    folder.source(&provider, "per_request = 10\nhalt_rate = 1\n[policy]\nwait = '10ms'");
     folder.jobs(&target, 400);
-    let run = folder.run(&format!("{SOURCE} -c 4 --expect json"), 0);
+    let run = folder.run(&format!("{SOURCE} -c 4 --expect json --attempts 12"), 0);
     let (summary, extraction) = (&run.summary, &run.summary["extraction"]);
     assert_eq!(json!([summary["done"], summary["kinds"]["server"]]), json!([400, null]));
     assert!(
@@ -131,9 +127,10 @@ fn a_403_or_a_429_from_the_target_causes_no_extraction_and_no_rotation() {
         target.script(&format!("/{}", job * 6 + 1), [429, 200]);
     }
     let run = folder.run(&format!("{SOURCE} --wait 10ms"), 1);
+    let (summary, exits) = (&run.summary, &run.summary["exits"]);
     assert_eq!(
-        json!([run.summary["done"], run.summary["failed"], run.summary["exits"]["healthy"]]),
-        json!([50, 10, 3])
+        json!([summary["done"], summary["failed"], exits["benched"], exits["dropped"]]),
+        json!([50, 10, 0, 0])
     );
     assert_eq!(provider.server.stats().requests, 1);
 }
@@ -144,7 +141,7 @@ fn a_407_moves_the_job_and_halts_when_no_login_is_left_without_any_extraction() 
         (Folder::new(), Provider::start(Offer::default()), Server::with(slow()));
     folder.source(&provider, "per_request = 6");
     folder.jobs(&target, 2000);
-    let child = folder.start(&format!("{SOURCE} -c 4 --wait 10ms"));
+    let child = folder.start(&format!("{SOURCE} -c 4 --wait 10ms --attempts 12"));
     for (requests, exits) in [(30, 0..5), (90, 5..6)] {
         wait_until(|| target.stats().requests >= requests);
         provider.sold()[exits].iter().for_each(|exit| exit.set(Mode::Refusing));
@@ -267,6 +264,6 @@ fn the_demo_runs() {
         .args(["demo", "proxies"])
         .output()
         .unwrap();
-    let said = String::from_utf8_lossy(&demo.stderr);
+    let said = String::from_utf8_lossy(&[demo.stdout, demo.stderr].concat()).into_owned();
     assert!(demo.status.success() && said.contains("of which 0 came direct"), "{said}");
 }

@@ -1,10 +1,11 @@
 //! Batches through tinyproxy and microsocks.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Child, Command, Stdio};
 
 use doggedly_flaky::{Config, Server};
 use serde_json::json;
+use tokio::net::TcpSocket;
 
 use crate::folder::{CANARY, Folder, wait_until};
 
@@ -18,7 +19,11 @@ struct RealProxy {
 
 impl RealProxy {
     fn start(scheme: &'static str, folder: &Folder) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        // This keeps other tests off the port. The proxy can share it, since it never listens.
+        let reservation = TcpSocket::new_v4().unwrap();
+        reservation.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        reservation.set_reuseaddr(true).unwrap();
+        let port = reservation.local_addr().unwrap().port();
         let (program, arguments) = match scheme {
             "http" => ("tinyproxy", "-d -c tinyproxy.conf".to_owned()),
             _ => ("microsocks", format!("-i 127.0.0.1 -p {port} -u ali -P {PASSWORD}")),

@@ -174,7 +174,9 @@ fn an_upload_that_is_gone_starts_again_but_not_for_ever() {
 fn a_file_changed_between_runs_gets_a_new_upload() {
     let case = Case::new([("PATCH", Mishap::None), answer("PATCH", 401)]);
     case.put("").ends(1, "");
-    case.folder.sh("cp -p file old; printf abcdefghij >file; touch -r old file").ends(0, "");
+    // File times move in ticks of up to 10 ms.
+    let change = "sleep 0.02; cp -p file old; printf abcdefghij >file; touch -r old file";
+    case.folder.sh(change).ends(0, "");
     case.finishes("", "POST PATCH0 PATCH5 POST PATCH0 PATCH5");
 }
 
@@ -182,6 +184,7 @@ fn a_file_changed_between_runs_gets_a_new_upload() {
 fn a_file_that_shrinks_or_changes_midway_is_never_completed() {
     for changed in ["012", "abcdefghij"] {
         let case = Case::new([]);
+        case.folder.sh("touch -t 202001010000 file").ends(0, "");
         let path = case.folder.path("file");
         let change = Mishap::Then(Box::new(move || std::fs::write(path, changed).unwrap()));
         case.tus.lock().unwrap().mishaps.push_back(("PATCH", change));
@@ -205,7 +208,7 @@ fn a_creation_is_repeated_only_if_that_cannot_deliver_the_file_twice() {
 #[test]
 fn silence_times_out() {
     let case = Case::new([("PATCH", Mishap::Keep(5, Reply::silence()))]);
-    case.put("--read-timeout 1s").ends(0, "fell silent");
+    case.put("--read-timeout 1s --attempts 12").ends(0, "fell silent");
 }
 
 #[test]

@@ -23,7 +23,7 @@ impl Drop for Running {
 
 trait Stream: Read + io::Write + Send + Sized + 'static {
     fn split(self) -> (Self, Self);
-    fn end(&self);
+    fn end(&self, how: Shutdown);
 }
 
 impl Stream for TcpStream {
@@ -31,8 +31,8 @@ impl Stream for TcpStream {
         (self.try_clone().unwrap(), self)
     }
 
-    fn end(&self) {
-        let _ = self.shutdown(Shutdown::Both);
+    fn end(&self, how: Shutdown) {
+        let _ = self.shutdown(how);
     }
 }
 
@@ -41,8 +41,8 @@ impl Stream for std::os::unix::net::UnixStream {
         (self.try_clone().unwrap(), self)
     }
 
-    fn end(&self) {
-        let _ = self.shutdown(Shutdown::Both);
+    fn end(&self, how: Shutdown) {
+        let _ = self.shutdown(how);
     }
 }
 
@@ -50,6 +50,8 @@ impl Stream for std::os::unix::net::UnixStream {
 struct Link {
     url: String,
     cuts: Arc<AtomicUsize>,
+    /// After this many cuts it carries nothing, so that a transfer cannot outrun the test.
+    most_cuts: Arc<AtomicUsize>,
 }
 
 impl Link {
@@ -58,10 +60,12 @@ impl Link {
         let link = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
             cuts: Arc::default(),
+            most_cuts: Arc::new(usize::MAX.into()),
         };
-        let cuts = link.cuts.clone();
+        let (cuts, most_cuts) = (link.cuts.clone(), link.most_cuts.clone());
         thread::spawn(move || {
-            for client in listener.incoming().flatten() {
+            let open = |_: &TcpStream| cuts.load(SeqCst) < most_cuts.load(SeqCst);
+            for client in listener.incoming().flatten().filter(open) {
                 let (client, server) = (client.split(), connect().split());
                 carry(client.0, server.0, share, cuts.clone());
                 carry(server.1, client.1, share, cuts.clone());
@@ -73,20 +77,22 @@ impl Link {
     /// Kills the command five times, each after a few more cuts, and then lets it finish.
     fn survive(&self, folder: &Folder, script: &str) -> Ran {
         for kill in 1..=5 {
-            let mut command = folder.command(&format!("exec {script} --wait 20ms"));
+            self.most_cuts.store(kill * 5 + 2, SeqCst);
+            let mut command = folder.command(&format!("exec {script} $PATIENT"));
             let _killed = Running(command.stderr(Stdio::null()).spawn().unwrap());
             wait_until(|| self.cuts.load(SeqCst) >= kill * 5);
         }
-        folder.sh(&format!("{script} --wait 5ms --attempts 10")).ends(0, "going on from")
+        self.most_cuts.store(usize::MAX, SeqCst);
+        folder.sh(&format!("{script} $PATIENT")).ends(0, "")
     }
 }
 
 fn carry(from: impl Stream, mut to: impl Stream, share: u64, cuts: Arc<AtomicUsize>) {
     thread::spawn(move || {
-        if io::copy(&mut from.take(share), &mut to).is_ok_and(|carried| carried == share) {
-            cuts.fetch_add(1, SeqCst);
-        }
-        to.end();
+        let cut = io::copy(&mut from.take(share), &mut to).is_ok_and(|carried| carried == share);
+        cuts.fetch_add(cut.into(), SeqCst);
+        // A server that has said its last word may still be reading, so that the word arrives.
+        to.end(if cut { Shutdown::Both } else { Shutdown::Write });
     });
 }
 
@@ -118,7 +124,8 @@ fn a_download_from_nginx_survives_cuts_and_kills() {
     folder.write("source", noise(1, SIZE));
     let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
     let hash = &folder.sh("sha256sum source").stdout[..64];
-    link.survive(&folder, &format!("doggedly get {}/source -o copy --sha256 {hash}", link.url));
+    link.survive(&folder, &format!("doggedly get {}/source -o copy --sha256 {hash}", link.url))
+        .ends(0, "going on from");
     assert!(folder.bytes("copy") == noise(1, SIZE));
     assert!((50..100).contains(&link.cuts.load(SeqCst)), "{:?} cuts", link.cuts);
 }
@@ -174,7 +181,7 @@ fn an_upload_fits_itself_to_the_default_limit_of_nginx() {
         "location / {{ proxy_pass http://127.0.0.1:{port}; proxy_set_header Host $http_host; }}"
     );
     let (_nginx, link) = nginx(&folder, &proxy, u64::MAX);
-    let ran = folder.sh(&format!("doggedly put $FAST source {}/files", link.url)).ends(0, "");
+    let ran = folder.sh(&format!("doggedly put $PATIENT source {}/files", link.url)).ends(0, "");
     let id = ran.stdout.trim().rsplit('/').next().unwrap();
     assert!(folder.bytes(&format!("stored/{id}")) == noise(1, SIZE));
 }

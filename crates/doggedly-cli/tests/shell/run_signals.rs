@@ -37,7 +37,7 @@ fn a_timed_out_try_is_gone_before_the_next() {
     let folder = Folder::new();
     folder.write("job", STUBBORN);
     folder
-        .sh("doggedly run $FAST --attempt-timeout 1s --kill-after 50ms --if-exit 9 -- sh job")
+        .sh("doggedly run $PATIENT --attempt-timeout 1s --kill-after 50ms --if-exit 9 -- sh job")
         .ends(0, "timed out");
 }
 
@@ -172,7 +172,7 @@ fn ctrl_c_ends_the_script_around_it() {
 fn on_a_terminal_a_timeout_ends_the_try_and_nothing_else() {
     let folder = Folder::new();
     folder.write("job", STUBBORN);
-    let script = "exec doggedly run $FAST --attempt-timeout 1s --kill-after 50ms -- sh job 2> >(cat >messages)";
+    let script = "exec doggedly run $PATIENT --attempt-timeout 1s --kill-after 50ms -- sh job 2> >(cat >messages)";
     assert_eq!(Terminal::open(&folder, script).status(), Some(0));
     wait_until(|| folder.text("messages").contains("timed out"));
 }

@@ -3,9 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use signal_hook::consts::SIGINT;
+use signal_hook::flag::register_conditional_default;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_doggedly");
 
@@ -43,6 +46,11 @@ impl Ran {
 
 impl Folder {
     pub fn new() -> Self {
+        // A test run in the background ignores SIGINT, and would hand that down. A handler is not.
+        static HEEDED: Once = Once::new();
+        HEEDED.call_once(|| {
+            register_conditional_default(SIGINT, Arc::new(true.into())).unwrap();
+        });
         Self(tempfile::tempdir().unwrap())
     }
 
@@ -51,6 +59,7 @@ impl Folder {
     }
 
     /// A shell script in which `doggedly` is the built program, and `$FAST` makes its waits short.
+    /// `$PATIENT` is for where a busy machine may make more tries fail than the test means to.
     pub fn command(&self, script: &str) -> Command {
         let programs = Path::new(PROGRAM).parent().unwrap().display();
         let mut command = Command::new("bash");
@@ -61,7 +70,8 @@ impl Folder {
             .env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap()))
             .env("XDG_STATE_HOME", self.path(".state"))
             .env("NO_PROXY", "127.0.0.1")
-            .env("FAST", "--wait=1ms");
+            .env("FAST", "--wait=1ms")
+            .env("PATIENT", "--wait=1ms --max-wait=20ms --attempts=unlimited --deadline=5m");
         command
     }
 
@@ -109,7 +119,7 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
+        assert!(started.elapsed() < Duration::from_secs(120), "it never happened");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -5,6 +5,7 @@ mod common;
 mod demo;
 mod export;
 mod failed;
+mod figures;
 mod get;
 mod proxies;
 mod put;
@@ -83,7 +84,8 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     // Under `run`, 2 would be mistaken for the command's own status.
-    let own_error = if arguments.get(1).is_some_and(|name| name == "run") { 125 } else { 2 };
+    let own_error =
+        if arguments.get(1).is_some_and(|name| name == "run") { run::OWN_ERROR } else { 2 };
     let command = match Program::try_parse_from(arguments) {
         Ok(program) => program.command,
         Err(usage) => {

@@ -1,11 +1,8 @@
 //! `doggedly report`: what a log of tries adds up to.
 
-pub(crate) mod chart;
 mod endpoints;
-pub(crate) mod html;
 mod read;
 mod summary;
-pub(crate) mod table;
 mod tally;
 mod timeline;
 mod views;

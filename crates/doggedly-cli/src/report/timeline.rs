@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use doggedly_core::{FinalState, Record};
 
-use super::chart::{BLUE, GREEN, RED, Series};
+use crate::figures::chart::{BLUE, GREEN, RED, Series};
 
 const MAX_SLOTS: i64 = 160;
 

@@ -8,11 +8,11 @@ use doggedly_core::Chain;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use super::chart::{BLUE, Chart, Series};
-use super::html::Page;
 use super::summary::{Summary, Totals, Traffic};
-use super::table::{Table, printable};
 use super::tally::Tally;
+use crate::figures::chart::{BLUE, Chart, Series};
+use crate::figures::html::Page;
+use crate::figures::table::{Table, printable};
 
 /// Rows shown of a long list of proxies or regions. JSON has them all.
 const WORST: usize = 10;

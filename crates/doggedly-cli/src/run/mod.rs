@@ -2,6 +2,7 @@
 //!
 //! It starts no async runtime: wrapping a quick command must cost next to nothing.
 
+mod args;
 mod input;
 mod os;
 mod output;
@@ -10,25 +11,21 @@ mod pump;
 mod search;
 mod signals;
 mod spool;
+mod telling;
 mod unstartable;
 
-use std::ffi::OsString;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::process::Command;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use bytesize::ByteSize;
 use doggedly::{clock, idempotency};
-use doggedly_core::{
-    Call, Failure, FinalState, Kind, Next, Reason, Record, Step, Upstream, Work, parse_duration,
-};
+use doggedly_core::{Call, Failure, Kind, Next, Reason, Step, Upstream, Work};
 use doggedly_http::client::Log;
 use nix::sys::signal::Signal;
-use regex::bytes::Regex;
 
 use crate::common::progress::say;
-use crate::common::{LogArgs, PolicyArgs, words};
+pub use args::Args;
 use input::Input;
 use output::{Output, Relay};
 use processes::{Ending, Processes, Supervisor};
@@ -37,76 +34,7 @@ use unstartable::{CANNOT_RUN, NOT_FOUND, Unstartable};
 
 // The statuses that timeout(1) uses.
 const TIMED_OUT: u8 = 124;
-const OWN_ERROR: u8 = 125;
-
-/// Policy flags that mean nothing to a command, and so are left out of the help.
-const FOR_HTTP_ONLY: [&str; 6] = [
-    "connect-timeout",
-    "read-timeout",
-    "max-retry-after",
-    "statuses",
-    "idempotency-header",
-    "idempotency-ttl",
-];
-
-const EXAMPLES: &str = "\
-Examples:
-  doggedly run -- npm ci
-  doggedly run --attempts 6 --attempt-timeout 2m -- git fetch
-  doggedly run --if-exit 75 --if-output 'timed out|connection reset' -- ./deploy
-  doggedly run --attempts unlimited --deadline 1m -- pg_isready
-  doggedly run -- curl -fsS https://api.example.com/items | jq .
-
-Exit status: the command's last; 124 if time ran out during a try; 125 for doggedly's own errors;
-126 if the command cannot be run; 127 if it is not found.";
-
-/// Run a command until it succeeds
-///
-/// Every try gets the same stdin, and its number in DOGGEDLY_ATTEMPT. A pipe or a file gets only
-/// the output of the try that succeeded; that of failed tries goes to stderr.
-#[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES, mut_args = hide_if_for_http)]
-pub struct Args {
-    /// Retry only these exit statuses, or what --if-output matches
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = exit_status)]
-    if_exit: Vec<u8>,
-    /// Retry only failures whose stdout or stderr matches, or what --if-exit lists
-    #[arg(long, value_name = "REGEX", value_parser = search::pattern, allow_hyphen_values = true)]
-    if_output: Option<Regex>,
-    /// Pass on every try's output as it comes, also to a pipe or a file
-    #[arg(long)]
-    stream: bool,
-    /// The most input or output to keep; past it, all is passed on and that try is the last
-    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
-    max_buffer: ByteSize,
-    /// The time between SIGTERM and SIGKILL for a try that must end
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
-    kill_after: Duration,
-    /// Say nothing about retries
-    #[arg(short, long)]
-    quiet: bool,
-    #[command(flatten)]
-    log: LogArgs,
-    /// The command and its arguments; for shell syntax use: sh -c '...'
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-    #[command(flatten)]
-    policy: PolicyArgs,
-}
-
-fn hide_if_for_http(flag: clap::Arg) -> clap::Arg {
-    if FOR_HTTP_ONLY.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
-}
-
-fn exit_status(text: &str) -> Result<u8, &'static str> {
-    match text.trim().parse() {
-        Ok(CANNOT_RUN | NOT_FOUND) => {
-            Err("126 and 127 mean that a command cannot be run, and are never retried")
-        }
-        Ok(status @ 1..) => Ok(status),
-        _ => Err("give failing exit statuses, 1 to 255, as in 1,75"),
-    }
-}
+pub const OWN_ERROR: u8 = 125;
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
     Ok(retry(&args).unwrap_or_else(|error| {
@@ -226,62 +154,5 @@ impl Run<'_> {
             _ if if_exit.is_empty() && if_output.is_none() => true,
             _ => output_matched || if_exit.contains(&ending.status()),
         }
-    }
-
-    /// Puts a try on record. It has a verdict if it failed.
-    fn tell(&self, tried: &Tried, verdict: Option<(Kind, Next)>) -> io::Result<()> {
-        if let Some(message) =
-            self.message(tried, verdict.map(|(_, next)| next)).filter(|_| !self.args.quiet)
-        {
-            say(&message);
-        }
-        let Some((log, id)) = &self.log else {
-            return Ok(());
-        };
-        let (final_state, wait) = match verdict {
-            None => (FinalState::Done, Duration::ZERO),
-            Some((_, Next::Retry { wait })) => (FinalState::Retry, wait),
-            Some((_, Next::Stop(reason))) => (FinalState::Stopped(reason), Duration::ZERO),
-        };
-        log.write(&Record {
-            time: SystemTime::now(),
-            request_id: id.into(),
-            endpoint: (&self.name).into(),
-            error_type: verdict.map(|(kind, _)| kind),
-            attempt: tried.number,
-            wait_ms: wait.as_millis() as u64,
-            elapsed_ms: tried.elapsed.as_millis() as u64,
-            final_state,
-            ..Record::default()
-        });
-        log.flush()
-    }
-
-    fn message(&self, tried: &Tried, next: Option<Next>) -> Option<String> {
-        let Tried { number, obstacle, .. } = tried;
-        let Some(next) = next else {
-            return (*number > 1).then(|| format!("{} succeeded on try {number}", self.name));
-        };
-        let happened = match tried.ending {
-            Ending::Exited(status) => format!("exited with {status}"),
-            Ending::Killed(number) => match Signal::try_from(number) {
-                Ok(signal) => format!("was killed by {signal}"),
-                Err(_) => format!("was killed by signal {number}"),
-            },
-            Ending::TimedOut => format!("timed out after {}", words::duration(tried.elapsed)),
-        };
-        let follows = match (next, obstacle) {
-            (Next::Stop(Reason::Cancelled), _) => return None,
-            _ if tried.unread => return None,
-            (Next::Retry { wait }, _) => format!("trying again in {}", words::duration(wait)),
-            (Next::Stop(Reason::Unsafe), Some(obstacle)) => {
-                format!("no retry (unsafe): {obstacle}")
-            }
-            (Next::Stop(reason @ (Reason::Permanent | Reason::Unsafe)), _) => {
-                format!("no retry ({reason})")
-            }
-            (Next::Stop(reason), _) => format!("giving up ({reason})"),
-        };
-        Some(format!("{} {happened} on try {number}; {follows}", self.name))
     }
 }

@@ -6,9 +6,9 @@ use plotters::style::RGBColor;
 
 use super::Row;
 use crate::common::words;
-use crate::report::chart::{self, Chart, PALETTE, RED, Series};
-use crate::report::html::Page;
-use crate::report::table::{Table, printable};
+use crate::figures::chart::{self, Chart, PALETTE, RED, Series};
+use crate::figures::html::Page;
+use crate::figures::table::{Table, printable};
 
 const NAIVE: &str = "naive is a plain retry loop: a fixed wait, no guards and no eye for headers.";
 

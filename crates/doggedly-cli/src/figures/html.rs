@@ -10,7 +10,7 @@ use super::table::Table;
 const STYLE: &str = include_str!("page.css");
 
 /// A page under construction. All text given to it is escaped.
-pub(crate) struct Page(String);
+pub struct Page(String);
 
 impl Page {
     pub fn new(title: &str) -> Self {

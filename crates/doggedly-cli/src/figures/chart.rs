@@ -10,13 +10,13 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::table::{decimal, printable};
 
 // Distinct also to colour-blind readers, on a light and on a dark page.
-pub(crate) const BLUE: RGBColor = RGBColor(0x2f, 0x7e, 0xd8);
-pub(crate) const GREEN: RGBColor = RGBColor(0x00, 0x9e, 0x73);
-pub(crate) const RED: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
+pub const BLUE: RGBColor = RGBColor(0x2f, 0x7e, 0xd8);
+pub const GREEN: RGBColor = RGBColor(0x00, 0x9e, 0x73);
+pub const RED: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
 const GREY: RGBColor = RGBColor(0x7a, 0x80, 0x8a);
 
 /// For lines that stand for nothing bad.
-pub(crate) const PALETTE: [RGBColor; 6] = [
+pub const PALETTE: [RGBColor; 6] = [
     BLUE,
     GREEN,
     RGBColor(0xcc, 0x79, 0xa7),
@@ -39,7 +39,7 @@ text { fill: #57606a; font-family: system-ui, sans-serif; }
 }";
 
 /// One named line of a chart.
-pub(crate) struct Series {
+pub struct Series {
     pub name: String,
     pub colour: RGBColor,
     pub points: Vec<(f64, f64)>,
@@ -53,7 +53,7 @@ impl Series {
 }
 
 /// Lines over two axes that start at zero.
-pub(crate) struct Chart<'a> {
+pub struct Chart<'a> {
     pub title: &'a str,
     pub x_label: &'a str,
     pub y_label: &'a str,
@@ -115,7 +115,7 @@ impl Chart<'_> {
 }
 
 /// A self-contained SVG file: charts of the same series under one title, caption and legend.
-pub(crate) fn picture(title: &str, caption: &str, charts: &[Chart]) -> anyhow::Result<String> {
+pub fn picture(title: &str, caption: &str, charts: &[Chart]) -> anyhow::Result<String> {
     const CHART_HEIGHT: u32 = 210;
     // SVG does not wrap text, and XML has no way to write a control character.
     let line =

@@ -5,7 +5,7 @@ use std::fmt;
 use indicatif::HumanFloatCount;
 
 /// Rows under a header: a name on the left, then figures aligned to the right.
-pub(crate) struct Table(Vec<Vec<String>>);
+pub struct Table(Vec<Vec<String>>);
 
 impl Table {
     pub fn new(header: &[&str]) -> Self {
@@ -43,11 +43,11 @@ impl fmt::Display for Table {
 }
 
 /// Text from a file, without the characters that would steer a terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
 /// A number with thousands separators and at most two decimals.
-pub(crate) fn decimal(value: f64) -> String {
+pub fn decimal(value: f64) -> String {
     HumanFloatCount((value * 100.0).round() / 100.0).to_string()
 }

@@ -1,0 +1,81 @@
+//! The flags of `doggedly run`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use doggedly_core::parse_duration;
+use regex::bytes::Regex;
+
+use super::search;
+use super::unstartable::{CANNOT_RUN, NOT_FOUND};
+use crate::common::{LogArgs, PolicyArgs};
+
+/// Policy flags that mean nothing to a command, and so are left out of the help.
+const FOR_HTTP_ONLY: [&str; 6] = [
+    "connect-timeout",
+    "read-timeout",
+    "max-retry-after",
+    "statuses",
+    "idempotency-header",
+    "idempotency-ttl",
+];
+
+const EXAMPLES: &str = "\
+Examples:
+  doggedly run -- npm ci
+  doggedly run --attempts 6 --attempt-timeout 2m -- git fetch
+  doggedly run --if-exit 75 --if-output 'timed out|connection reset' -- ./deploy
+  doggedly run --attempts unlimited --deadline 1m -- pg_isready
+  doggedly run -- curl -fsS https://api.example.com/items | jq .
+
+Exit status: the command's last; 124 if time ran out during a try; 125 for doggedly's own errors;
+126 if the command cannot be run; 127 if it is not found.";
+
+/// Run a command until it succeeds
+///
+/// Every try gets the same stdin, and its number in DOGGEDLY_ATTEMPT. A pipe or a file gets only
+/// the output of the try that succeeded; that of failed tries goes to stderr.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES, mut_args = hide_if_for_http)]
+pub struct Args {
+    /// Retry only these exit statuses, or what --if-output matches
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = exit_status)]
+    pub(super) if_exit: Vec<u8>,
+    /// Retry only failures whose stdout or stderr matches, or what --if-exit lists
+    #[arg(long, value_name = "REGEX", value_parser = search::pattern, allow_hyphen_values = true)]
+    pub(super) if_output: Option<Regex>,
+    /// Pass on every try's output as it comes, also to a pipe or a file
+    #[arg(long)]
+    pub(super) stream: bool,
+    /// The most input or output to keep; past it, all is passed on and that try is the last
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    pub(super) max_buffer: ByteSize,
+    /// The time between SIGTERM and SIGKILL for a try that must end
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
+    pub(super) kill_after: Duration,
+    /// Say nothing about retries
+    #[arg(short, long)]
+    pub(super) quiet: bool,
+    #[command(flatten)]
+    pub(super) log: LogArgs,
+    /// The command and its arguments; for shell syntax use: sh -c '...'
+    #[arg(required = true, trailing_var_arg = true)]
+    pub(super) command: Vec<OsString>,
+    #[command(flatten)]
+    pub(super) policy: PolicyArgs,
+}
+
+fn hide_if_for_http(flag: clap::Arg) -> clap::Arg {
+    if FOR_HTTP_ONLY.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
+}
+
+fn exit_status(text: &str) -> Result<u8, &'static str> {
+    match text.trim().parse() {
+        Ok(CANNOT_RUN | NOT_FOUND) => {
+            Err("126 and 127 mean that a command cannot be run, and are never retried")
+        }
+        Ok(status @ 1..) => Ok(status),
+        _ => Err("give failing exit statuses, 1 to 255, as in 1,75"),
+    }
+}

@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod client;
+mod fingerprint;
 pub mod input;
 pub mod proxy;
 pub mod transfer;

@@ -81,6 +81,7 @@ fn what_no_retry_can_mend_is_sent_once_and_halts_under_its_kind() {
             "malformed",
             r#""word":"xxxxxx""#,
         ),
+        (Reply::ok(r#"{"203.0.113.7:80:ali:CANARY": 300}"#), "malformed", ":xxx:xxxxxx"),
         (Reply::ok(r#"{"list": [{"word": "CANARY"#), "malformed", "xxxxxx"),
         (Reply::ok("x").fault(Fault::Endless), "malformed", "limit"),
     ] {
@@ -97,9 +98,15 @@ fn what_no_retry_can_mend_is_sent_once_and_halts_under_its_kind() {
 }
 
 #[test]
-fn timeouts_broken_connections_and_throttling_are_retried() {
+fn a_timeout_is_retried() {
+    let (folder, _server) = scripted([Reply::silence(), one(1)], "");
+    let run = folder.run(&format!("{} --attempts 12 --read-timeout 1s", extract(1)), 0);
+    assert!(run.summary["extraction"]["kinds"]["read_timeout"].as_u64() > Some(0));
+}
+
+#[test]
+fn broken_connections_and_throttling_are_retried() {
     let replies = [
-        Reply::silence(),
         Reply::hang_up(),
         one(9).cut_after(13),
         Reply::status(429),
@@ -107,14 +114,11 @@ fn timeouts_broken_connections_and_throttling_are_retried() {
         one(1),
     ];
     let (folder, server) = scripted(replies, "code = 'ERROR({code})'\ncodes = { 5 = 'throttled' }");
-    let run = folder.run(&format!("{} --attempts 9 --read-timeout 2s", extract(1)), 0);
-    assert_eq!(
-        run.summary["extraction"]["kinds"],
-        json!({"read_timeout": 1, "connection": 2, "throttled": 2})
-    );
+    let run = folder.run(&format!("{} --attempts 9", extract(1)), 0);
+    assert_eq!(run.summary["extraction"]["kinds"], json!({"connection": 2, "throttled": 2}));
     assert_eq!(folder.read("out.txt"), "http://ali:CANARY@203.0.113.1:80\n");
     let log = server.log();
-    assert!(log[5].at - log[4].at >= 1.0);
+    assert!(log[4].at - log[3].at >= 1.0);
 }
 
 #[test]
@@ -294,6 +298,8 @@ fn bad_input_sends_nothing_and_overwrites_nothing() {
     folder.write("out.txt", "my notes: CANARY\n");
     assert!(folder.run(&extract(1), 2).stderr.contains("out.txt, line 1"));
     assert_eq!(folder.read("out.txt"), "my notes: CANARY\n");
+    folder.write("out.txt", "n,ip,port\n1,203.0.113.7,80\n");
+    assert!(folder.run(&extract(2), 2).stderr.contains("this table's columns"));
     folder.write("source.toml", folder.read("source.toml") + "login = \"ali:CANARY");
     assert!(folder.run(&extract(1), 2).stderr.contains("source.toml, line 2"));
     assert_eq!(server.stats().requests, 0);

@@ -46,6 +46,11 @@ pub fn parse_list(text: &str) -> Result<Vec<Exit>, (usize, AddressError)> {
     Ok(exits)
 }
 
+/// Whether a line with a proxy's URL can be added to this list, which a table's columns may forbid.
+pub(super) fn takes_urls(text: &str) -> bool {
+    parse_list(&format!("{text}\nhttp://proxy.example:80")).is_ok()
+}
+
 fn is_blank(line: &str) -> bool {
     let padding = |c: char| c.is_whitespace() || matches!(c, ',' | ';' | '"' | '\u{1a}');
     matches!(line.trim_start_matches(padding).chars().next(), None | Some('#'))

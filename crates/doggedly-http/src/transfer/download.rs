@@ -11,9 +11,9 @@ use reqwest::Response;
 use super::driver::{Fault, Link, Mover, drive};
 use super::partial::{Partial, Provenance, sha256};
 use super::range::{ContentRange, Version};
-use super::state::fingerprint;
 use super::{Event, Finished, Transfer, TransferError};
 use crate::client::redirect::Hop;
+use crate::fingerprint::fingerprint;
 
 /// Downloads a file, which appears under its name only when it is whole and has the given hash.
 pub async fn download(
@@ -38,7 +38,7 @@ pub async fn download(
     link.headers.entry(ACCEPT_ENCODING).or_insert(HeaderValue::from_static("identity"));
     let mut download = Download {
         hop: link.first.clone(),
-        url: fingerprint(transfer.url.as_str()),
+        url: fingerprint(&[transfer.url.as_str()]),
         partial,
         expected,
     };
@@ -84,7 +84,7 @@ impl Mover for Download {
 impl Download {
     /// Makes one request, and says whether the file is now whole.
     async fn fetch(&mut self, link: &mut Link<'_>) -> Result<bool, Fault> {
-        let served_by = fingerprint(self.hop.url.path());
+        let served_by = fingerprint(&[self.hop.url.path()]);
         let resumable = self
             .partial
             .provenance()

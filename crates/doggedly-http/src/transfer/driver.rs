@@ -5,13 +5,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use doggedly::{clock, idempotency};
 use doggedly_core::{
-    Call, Cause, Failure, FinalState, Kind, Next, Policy, Reason, Record, Redactor, Sent, Step,
-    Upstream,
+    Call, Cause, Failure, FinalState, Kind, Next, Reason, Record, Redactor, Sent, Step, Upstream,
 };
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method};
 use reqwest::{Client, Response};
 
+use super::headway::Headway;
 use super::{Event, Transfer, TransferError};
 use crate::client::redirect::Hop;
 use crate::client::{ClientOptions, headers, read_prefix};
@@ -70,44 +70,6 @@ impl From<reqwest::Error> for Fault {
         let root =
             std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
         Self::Failed { failure, cause: place + &root.map(ToString::to_string).unwrap_or_default() }
-    }
-}
-
-/// Tells tries that got somewhere from tries that went over old ground.
-#[derive(Default)]
-pub(super) struct Headway {
-    furthest: u64,
-    advanced: bool,
-    restarted: bool,
-    restarts: u32,
-}
-
-impl Headway {
-    /// Everything before this offset is safe, and need not move again.
-    pub fn reach(&mut self, offset: u64) {
-        self.advanced |= offset > self.furthest;
-        self.furthest = self.furthest.max(offset);
-    }
-
-    /// An earlier try or run got this far.
-    pub fn skip_to(&mut self, offset: u64) {
-        self.furthest = self.furthest.max(offset);
-    }
-
-    /// The transfer starts again from zero, on the same content or not.
-    pub fn restart(&mut self, same_version: bool) {
-        self.restarted = true;
-        self.restarts = self.restarts.saturating_add(1);
-        if !same_version {
-            self.furthest = 0;
-        }
-    }
-
-    /// Ends a try, and says whether it goes uncounted. Progress starts the count afresh, so
-    /// restarts are also counted here: a file that keeps changing must not be chased for ever.
-    fn end_try(&mut self, policy: &Policy) -> bool {
-        let earned = std::mem::take(&mut self.advanced) & !std::mem::take(&mut self.restarted);
-        earned && policy.attempts_for(Kind::Connection).allows_more_than(self.restarts)
     }
 }
 

@@ -4,8 +4,11 @@
 
 mod download;
 mod driver;
+mod flusher;
+mod headway;
 mod partial;
 mod range;
+mod remembered;
 mod source;
 mod state;
 mod upload;

@@ -9,6 +9,7 @@ use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::TransferError;
+use super::flusher::Flusher;
 use super::range::Version;
 use super::state::StateFile;
 
@@ -27,6 +28,7 @@ pub(super) struct Partial {
     destination: PathBuf,
     path: PathBuf,
     file: File,
+    flusher: Flusher,
     state: StateFile,
     provenance: Option<Provenance>,
     written: u64,
@@ -67,7 +69,8 @@ impl Partial {
         let (written, file) = open().map_err(|error| {
             TransferError::Refused(TransferError::cannot("write", &path, &error))
         })?;
-        Ok(Self { destination, path, file, state, provenance, written, published: false })
+        let flusher = Flusher::default();
+        Ok(Self { destination, path, file, flusher, state, provenance, written, published: false })
     }
 
     pub fn path(&self) -> &Path {
@@ -118,24 +121,27 @@ impl Partial {
             return Err(error);
         }
         self.written += bytes.len() as u64;
-        Ok(())
+        self.flusher.wrote(&self.file, bytes.len()).inspect_err(|_| self.distrust())
     }
 
     /// Gives the whole file its name.
     pub fn publish(&mut self) -> io::Result<()> {
-        // The file that it replaces must not be lost to a power cut.
+        // Otherwise a power cut could leave the name without all of the bytes.
+        self.flusher.finish(&self.file).inspect_err(|_| self.distrust())?;
         if let Ok(replaced) = self.destination.metadata() {
-            self.file.sync_data()?;
             // The part had to stay writable until now.
             self.file.set_permissions(fs::Permissions::from_mode(
                 replaced.permissions().mode() & 0o777,
             ))?;
         }
-        // NFS reports a full disk or quota only when the file is closed.
-        nix::unistd::close(self.file.try_clone()?)?;
         fs::rename(&self.path, &self.destination)?;
         self.published = true;
         self.state.clear()
+    }
+
+    /// After a failed sync, any of the bytes may be missing from the disk.
+    fn distrust(&mut self) {
+        self.provenance = None;
     }
 }
 

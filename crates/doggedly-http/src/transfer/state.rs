@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use ring::digest::{SHA256, digest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -20,11 +19,6 @@ const MAX_BYTES: u64 = 1 << 20;
 struct Stored<T> {
     doggedly_transfer: u32,
     state: T,
-}
-
-/// Names something that may hold a secret.
-pub(super) fn fingerprint(text: impl AsRef<[u8]>) -> String {
-    hex::encode(&digest(&SHA256, text.as_ref()).as_ref()[..16])
 }
 
 /// An owner-only file that one run at a time holds. It goes when dropped, if it is empty.

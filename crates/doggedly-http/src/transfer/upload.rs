@@ -15,14 +15,15 @@ use doggedly_core::{Failure, Kind, Work};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::{RequestBuilder, Response};
-use serde::{Deserialize, Serialize};
 
 use super::driver::{Fault, Link, Mover, drive};
 use super::range::text;
-use super::source::{Source, Stamp};
-use super::state::{StateFile, fingerprint};
+use super::remembered::Remembered;
+use super::source::Source;
+use super::state::StateFile;
 use super::{Event, Finished, Transfer, TransferError};
 use crate::client::redirect::Hop;
+use crate::fingerprint::fingerprint;
 
 const TUS_RESUMABLE: HeaderName = HeaderName::from_static("tus-resumable");
 const UPLOAD_LENGTH: HeaderName = HeaderName::from_static("upload-length");
@@ -64,10 +65,11 @@ pub async fn upload(
         ))
     })?;
     let file = upload.file.canonicalize().unwrap_or_else(|_| upload.file.to_owned());
-    let name = fingerprint(
-        [file.as_os_str().as_bytes(), transfer.url.as_str().as_bytes(), metadata.as_bytes()]
-            .join(&0),
-    );
+    let name = fingerprint(&[
+        file.as_os_str().as_bytes(),
+        transfer.url.as_str().as_bytes(),
+        metadata.as_bytes(),
+    ]);
     let (state, remembered) =
         StateFile::open::<Remembered>(&folder.join(name).with_extension("json"))?;
 
@@ -119,37 +121,6 @@ fn metadata(upload: &Upload) -> String {
 /// empty file's is finished at once, and falls under the resend rule like any POST.
 fn creation_work(length: u64) -> Work {
     Work { idempotent_method: length > 0, ..Work::default() }
-}
-
-/// What a later run needs to go on.
-#[derive(Serialize, Deserialize)]
-struct Remembered {
-    file: Stamp,
-    /// The upload's URL, with a marker for each secret that it took over from the endpoint's.
-    url: String,
-    /// Whether the user's headers may go there.
-    trusted: bool,
-}
-
-impl Remembered {
-    fn new(file: Stamp, location: &Hop, link: &Link) -> Self {
-        let url = markers(link)
-            .fold(location.url.to_string(), |url, (secret, marker)| url.replace(secret, &marker));
-        Self { file, url, trusted: location.trusted }
-    }
-
-    fn location(self, link: &Link) -> Option<Hop> {
-        let url =
-            markers(link).fold(self.url, |url, (secret, marker)| url.replace(&marker, secret));
-        Some(Hop { trusted: self.trusted, ..Hop::first(Method::HEAD, url.parse().ok()?) })
-    }
-}
-
-/// A character from Unicode's private range, which no parsed URL holds, for each secret in the endpoint.
-fn markers<'a>(link: &'a Link) -> impl Iterator<Item = (&'a str, String)> {
-    let Transfer { secrets, url, .. } = link.transfer;
-    let in_url = secrets.iter().map(String::as_str).filter(|secret| url.as_str().contains(secret));
-    in_url.zip(('\u{e000}'..).map(String::from))
 }
 
 struct Sender {

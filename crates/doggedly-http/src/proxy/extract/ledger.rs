@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use doggedly_core::{Policy, Tick};
 use serde::{Deserialize, Serialize};
 
+use crate::fingerprint::fingerprint;
 use crate::proxy::address::{Exit, Login, Proxy};
 use crate::proxy::file_error::FileError;
-use crate::proxy::source::{Source, digest};
+use crate::proxy::source::Source;
 
 const VERSION: u32 = 1;
 
@@ -68,7 +69,7 @@ impl Ledger {
             file: None,
             header: Header {
                 doggedly_proxies: VERSION,
-                source: source.request.digest(),
+                source: source.request.fingerprint(),
                 task: doggedly::idempotency::fresh_key(),
                 next: 1,
             },
@@ -161,7 +162,7 @@ impl Ledger {
     pub fn key(&self, order: Order, source: &Source) -> String {
         let window = u128::from(order.began.0) / source.key_window.as_nanos();
         let Header { task, source: filters, .. } = &self.header;
-        digest(&[task, filters, &format!("{} {} {window}", order.count, order.number)])
+        fingerprint(&[task, filters, &format!("{} {} {window}", order.count, order.number)])
     }
 
     /// The order has had its answer, and these exits are to be remembered.

@@ -1,5 +1,6 @@
 //! The extraction chain: asking a provider for exits, under a policy and guards of its own.
 
+mod accounts;
 mod exchange;
 mod fill;
 mod halt;
@@ -10,12 +11,11 @@ mod stockpile;
 use std::io;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use doggedly::clock;
 use doggedly_core::{
-    Call, Chain, FinalState, Kind, Next, Policy, Reason, Record, Redactor, Step, Tick, Upstream,
-    UpstreamSettings, Work, format_duration,
+    Call, Kind, Next, Policy, Reason, Redactor, Step, Tick, Upstream, UpstreamSettings, Work,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -27,11 +27,9 @@ pub use self::stats::ExtractionSummary;
 pub use self::stockpile::Stockpile;
 use super::OpenError;
 use super::address::Exit;
-use super::source::{Source, mask_exits};
+use super::source::Source;
 use crate::client::redirect::Hop;
 use crate::client::{ClientOptions, Log, Tls};
-
-const EXCERPT_BYTES: usize = 300;
 
 /// Asks one provider for exits. After a halt it sends nothing more.
 pub struct Extractor {
@@ -272,96 +270,5 @@ impl Extractor {
         let exchange = Exchange::make(request, hop, &self.source, &self.policy);
         let limit = cut_at.map_or(Duration::MAX, clock::until);
         tokio::time::timeout(limit, exchange).await.unwrap_or_else(|_| Exchange::cut_short())
-    }
-
-    /// Counts and records a try.
-    fn account(
-        &self,
-        order: Order,
-        attempt: u32,
-        began: Tick,
-        exchange: &Exchange,
-        outcome: Option<(Kind, Next)>,
-    ) {
-        let now = clock::now();
-        let kind = outcome.map(|(kind, _)| kind);
-        let mut books = self.books();
-        books.redactor = books
-            .redactor
-            .with_secrets(exchange.exits.iter().flat_map(|exit| exit.proxy.secrets()));
-        books.summary.extracted += exchange.exits.len() as u64;
-        if let Some(kind) = kind {
-            *books.summary.kinds.entry(kind).or_default() += 1;
-        }
-        let Source { halt_rate, halt_after, redactor, request, .. } = &self.source;
-        let sustained = books.stretch.count(now, kind.is_some(), *halt_rate, *halt_after);
-        drop(books);
-
-        if let Some(log) = &self.log {
-            let (final_state, wait) = match outcome {
-                None => (FinalState::Done, Duration::ZERO),
-                Some((_, Next::Retry { wait })) => (FinalState::Retry, wait),
-                Some((_, Next::Stop(reason))) => (FinalState::Stopped(reason), Duration::ZERO),
-            };
-            let url = request.url(order.count, Redactor::MASK);
-            log.write(&Record {
-                time: SystemTime::now(),
-                chain: Chain::Extraction,
-                request_id: format!("extract-{:08x}-{}", self.run, order.number).into(),
-                endpoint: redactor.endpoint(url.as_str()),
-                filters: redactor.filters(&request.with_body_as_query(&url, order.count)),
-                status: exchange.status,
-                error_type: kind,
-                attempt,
-                wait_ms: wait.as_millis() as u64,
-                result_count: Some(exchange.exits.len() as u64),
-                elapsed_ms: (now - began).as_millis() as u64,
-                final_state,
-                ..Record::default()
-            });
-        }
-        if let (Some(share), Some((kind, Next::Retry { .. }))) = (sustained, outcome) {
-            let message = format!(
-                "{:.0}% of tries have failed for {}; check the provider's status, or raise halt_rate or halt_after in the source",
-                share * 100.0,
-                format_duration(*halt_after),
-            );
-            self.halt(self.describe(kind, None, &message, exchange));
-        }
-    }
-
-    fn give_up(&self, kind: Kind, reason: Reason, attempts: u32, exchange: &Exchange) {
-        let detail = exchange
-            .failure
-            .as_ref()
-            .map_or("the provider's rate limit left no time", |(_, detail)| detail);
-        let detail = self.books().redactor.text(detail).into_owned();
-        self.halt(self.describe(
-            kind,
-            Some(reason),
-            &Halt::explain(kind, reason, attempts, &detail),
-            exchange,
-        ));
-        let summary = &mut self.books().summary;
-        summary.pending -= 1;
-        summary.failed += 1;
-    }
-
-    fn describe(
-        &self,
-        kind: Kind,
-        reason: Option<Reason>,
-        message: &str,
-        exchange: &Exchange,
-    ) -> Halt {
-        let excerpt =
-            self.books().redactor.excerpt(mask_exits(&exchange.body).as_bytes(), EXCERPT_BYTES);
-        Halt {
-            kind,
-            reason,
-            status: exchange.status,
-            excerpt: (!excerpt.is_empty()).then_some(excerpt),
-            message: message.to_owned(),
-        }
     }
 }

@@ -10,7 +10,7 @@ use super::ledger::{cannot_write, replace};
 use crate::client::text::MAX_FILE_BYTES;
 use crate::proxy::address::{Exit, Proxy};
 use crate::proxy::file_error::FileError;
-use crate::proxy::list::parse_list;
+use crate::proxy::list::{parse_list, takes_urls};
 
 const OWNER_ONLY: u32 = 0o600;
 
@@ -52,13 +52,20 @@ impl Stockpile {
                 &"proxies can be added only to a list in UTF-8; save it so, or name another file",
             )
         })?;
-        let exits = parse_list(text.trim_start_matches('\u{feff}')).map_err(|(line, cause)| {
+        if text.len() as u64 == MAX_FILE_BYTES {
+            return Err(refuse(&"it is too large for a list of proxies; name another file"));
+        }
+        let list = text.trim_start_matches('\u{feff}');
+        let exits = parse_list(list).map_err(|(line, cause)| {
             FileError::new(
                 path,
                 Some(line),
                 format_args!("{cause}; correct it, or name another file"),
             )
         })?;
+        if !takes_urls(list) {
+            return Err(refuse(&"a URL does not fit this table's columns; name another file"));
+        }
         file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(|error| refuse(&error))?;
         let held = exits.into_iter().map(|exit| exit.proxy).collect();
         Ok(Self { sink: Sink::File { path: path.to_owned(), file, text }, held })

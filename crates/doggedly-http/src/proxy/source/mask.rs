@@ -27,12 +27,12 @@ pub(in crate::proxy) fn mask_exits(body: &str) -> String {
 fn mask_json(json: &mut Value, explanatory: bool) {
     match json {
         Value::Object(fields) => {
-            for (key, value) in fields {
-                let key = key.to_lowercase();
-                mask_json(
-                    value,
-                    EXPLANATORY.iter().any(|word| key.contains(word)) && !key.contains("pass"),
-                );
+            for (key, mut value) in std::mem::take(fields) {
+                let name = key.to_lowercase();
+                let explains = EXPLANATORY.iter().any(|word| name.contains(word));
+                mask_json(&mut value, explains && !name.contains("pass"));
+                // Some answers have the exits as their keys.
+                fields.insert(mask_text(&key), value);
             }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| mask_json(item, explanatory)),

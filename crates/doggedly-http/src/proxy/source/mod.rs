@@ -19,7 +19,6 @@ use self::answer::Format;
 pub use self::answer::{Answer, Fault};
 pub(super) use self::mask::mask_exits;
 use self::request::Request;
-pub(super) use self::request::digest;
 use super::address::Login;
 use super::file_error::FileError;
 use super::roster::Limits;

@@ -9,6 +9,7 @@ use url::Url;
 use super::answer::scalar;
 use super::template::{Piece, Place, Template};
 use crate::client::{Variables, headers};
+use crate::fingerprint::fingerprint;
 
 #[derive(Clone)]
 pub(in crate::proxy) struct Request {
@@ -118,8 +119,8 @@ impl Request {
     }
 
     /// Changes when the filters do, and shows nothing of them.
-    pub fn digest(&self) -> String {
-        digest(&[
+    pub fn fingerprint(&self) -> String {
+        fingerprint(&[
             self.method.as_str(),
             self.url(0, "").as_str(),
             &self.body(0, "").unwrap_or_default(),
@@ -147,11 +148,4 @@ fn parts_of_link(value: &str) -> Vec<String> {
     let around_gaps = value.split("{count}").flat_map(|part| part.split("{key}")).map(String::from);
     let values = link.query_pairs().map(|(_, value)| value.into_owned());
     around_gaps.chain(values).filter(|part| part.len() >= 4).collect()
-}
-
-/// 128 bits of the SHA-256 of these parts, in hexadecimal.
-pub(in crate::proxy) fn digest(parts: &[&str]) -> String {
-    hex::encode(
-        &ring::digest::digest(&ring::digest::SHA256, parts.join("\0").as_bytes()).as_ref()[..16],
-    )
 }

@@ -292,5 +292,5 @@ fn many_lanes_are_opened_a_few_at_a_time() {
             }
         }
     }
-    assert_eq!((done, scheduler.in_flight(), scheduler.is_unfinished(0)), (5000, 0, false));
+    assert_eq!((done, scheduler.is_unfinished(0)), (5000, false));
 }

@@ -21,6 +21,15 @@ impl Bucket {
     /// Rates further apart than this say little.
     pub const VAGUE: f64 = 1.2;
 
+    pub fn spread(&self) -> f64 {
+        self.most_rate / self.least_rate
+    }
+
+    /// Whether it has too little burst to soak up a rate that is slightly too high.
+    pub fn is_shallow(&self) -> bool {
+        self.burst < 3.0
+    }
+
     /// The rate to go on at. With nothing else to go by it errs low; a later refusal is likelier
     /// to be a near miss of the known rate than a collapse.
     pub fn best_guess(&self, first: bool) -> f64 {
@@ -28,7 +37,7 @@ impl Bucket {
             if first { self.least_rate } else { self.least_rate.max(self.most_rate / Self::VAGUE) };
         let spread = (self.most_rate / least).min(Self::VAGUE);
         // A burst soaks up a small overestimate for a long time, and then shows its size exactly.
-        let boldness = if self.burst < 3.0 { 0.0 } else { 0.5 };
+        let boldness = if self.is_shallow() { 0.0 } else { 0.5 };
         least * spread.powf(boldness) * (1.0 - 0.02 / self.burst)
     }
 }

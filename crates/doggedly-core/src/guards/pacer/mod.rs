@@ -10,25 +10,28 @@
 //! 4. *probes* upward in case the limit has risen, which ends in another measurement.
 
 mod fit;
+mod plan;
 mod run;
 mod strays;
+mod survey;
 
-use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use fit::Bucket;
+use plan::{Plan, Planner, Refusal, SENDS_PER_REFUSAL};
 use run::{Point, Run, Trail};
 use strays::Strays;
+use survey::Survey;
 
 use super::Ticket;
 use crate::Tick;
 
 /// Rates stay within these. A search or probe that passes the highest has found no limit.
-const RATES: RangeInclusive<f64> = 1.0 / 3600.0..=200_000.0;
+const RATES: RangeInclusive<f64> = 3600f64.recip()..=200_000.0;
 /// Below this rate every 429 is believed: waiting for more would waste too large a share.
 const FRUGAL_RATE: f64 = 12.0;
-/// So it is among a small burst's worth of first sends, and in a search up to this rate.
+/// So it is among a small burst's worth of first sends, and up to this rate in a search, or in a
+/// probe of a limit that is known to be there.
 const FIRST_SENDS: u64 = 24;
 const SLOW_SEARCH: f64 = 40.0;
 /// The longest rest after a 429 that names no time. The tokens that gather make the count exact.
@@ -44,18 +47,10 @@ const MOST_GROWTH: f64 = 0.25;
 const PROBE_DOUBLES_IN: f64 = 2.0;
 const PROBE_GROWTH: f64 = 0.15;
 
-/// A cruise stays this far under the measured limit, for timers and the network are not exact.
-const MARGIN: f64 = 0.99;
-/// The most seconds of lateness that a cruise makes up for.
-const MOST_SLACK: f64 = 0.25;
-/// A cruise lasts this many sends for each refusal that led to it...
-const SENDS_PER_REFUSAL: f64 = 300.0;
-/// ...and this many times as long as their pause left the limit unused.
-const TIME_PER_IDLE: f64 = 30.0;
-const IMPATIENCE_AFTER_DROP: f64 = 8.0;
+/// A rate that was learned elsewhere is kept to for at least this many seconds.
+const ADOPTED_FOR: f64 = 10.0;
 /// While everything is refused, tries grow further apart, down to this rate.
 const SLOWEST_WHEN_DRY: f64 = 0.1;
-const REMEMBERED_RUNS: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
@@ -78,7 +73,6 @@ enum Phase {
 #[derive(Clone, Copy, Debug)]
 struct Episode {
     pause: f64,
-
     /// A calm upstream let the refused try through, without noting what led up to it.
     unrecorded: bool,
 }
@@ -93,9 +87,8 @@ pub(super) struct Pacer {
     /// Times are seconds since this, which keeps them exact as floats.
     origin: Option<Tick>,
     trail: Trail,
-    /// The run that met the limit first, and the rates that it may have met.
-    wave: Option<(Run, RangeInclusive<f64>)>,
-    runs: VecDeque<Run>,
+    survey: Option<Survey>,
+    planner: Planner,
     episode: Option<Episode>,
     strays: Strays,
     refusals: u64,
@@ -106,10 +99,6 @@ pub(super) struct Pacer {
     surely_limited: bool,
     /// Slowdowns in a row with nothing accepted between them.
     dry_spell: i32,
-    /// Cruises in a row that ended in a refusal.
-    setbacks: u32,
-    /// By how much cruises are shortened, because a limit that has dropped tends to come back.
-    impatience: f64,
 }
 
 impl Pacer {
@@ -148,8 +137,9 @@ impl Pacer {
 
     pub fn adopt(&mut self, rate: f64, now: Tick) {
         if rate.is_finite() && self.episode.is_none() {
-            let until = self.seconds(now) + 10.0;
-            self.cruise(rate, SENDS_PER_REFUSAL, until);
+            let plan =
+                Plan { rate, slack: self.slack, sends: SENDS_PER_REFUSAL, seconds: ADOPTED_FOR };
+            self.cruise(plan, now);
         }
     }
 
@@ -206,14 +196,7 @@ impl Pacer {
             return None;
         }
         let confirmed = self.strays.refused();
-        let trusted = match self.phase {
-            _ if self.strays.are_common() => false,
-            _ if self.dry_spell > 0 || !pause.is_zero() => true,
-            Phase::Free => ticket.serial <= FIRST_SENDS,
-            Phase::Search { .. } => self.rate < SLOW_SEARCH,
-            Phase::Cruise { .. } | Phase::Probe { .. } => self.rate < FRUGAL_RATE,
-        };
-        if !confirmed && !trusted {
+        if !confirmed && !self.believes_one_refusal(ticket, pause) {
             return None;
         }
 
@@ -222,21 +205,31 @@ impl Pacer {
             Some(Episode { pause: pause.as_secs_f64(), unrecorded: !ticket.is_counted() });
         let answers_come_in =
             (now - ticket.sent.unwrap_or(now)).min(Duration::from_secs(1)).mul_f64(1.5);
-        Some(
-            self.interval()
-                .map_or(
-                    REST,
-                    |interval| if self.dry_spell > 0 { interval } else { REST.min(4 * interval) },
-                )
-                .max(answers_come_in),
-        )
+        let rest = match self.interval() {
+            Some(interval) if self.dry_spell > 0 => interval,
+            Some(interval) => REST.min(4 * interval),
+            None => REST,
+        };
+        Some(rest.max(answers_come_in))
+    }
+
+    fn believes_one_refusal(&self, ticket: Ticket, pause: Duration) -> bool {
+        match self.phase {
+            _ if self.strays.are_common() => false,
+            _ if self.dry_spell > 0 || !pause.is_zero() => true,
+            Phase::Free => ticket.serial <= FIRST_SENDS,
+            Phase::Probe { .. } if self.surely_limited || self.planner.expects_a_limit() => {
+                self.rate < SLOW_SEARCH
+            }
+            Phase::Search { .. } => self.rate < SLOW_SEARCH,
+            Phase::Cruise { .. } | Phase::Probe { .. } => self.rate < FRUGAL_RATE,
+        }
     }
 
     /// Works out the pace after a slowdown, now that the refusals of all `latest` tries are in.
     /// Returns whether it has given up on pacing instead.
     pub fn resume(&mut self, latest: u64, now: Tick) -> bool {
         let Some(episode) = self.episode.take() else { return false };
-        let now = self.seconds(now);
         let recorded = !episode.unrecorded && !self.trail.is_empty();
         let run = std::mem::take(&mut self.trail).end(self.accepted_of(latest), episode.pause);
         let refused = (self.refusals
@@ -249,7 +242,7 @@ impl Pacer {
         let in_vain = match self.phase {
             Phase::Free => false,
             // The first refusal of a cruise is how a change of the limit shows.
-            Phase::Cruise { .. } => self.setbacks > 0,
+            Phase::Cruise { .. } => self.planner.has_had_a_setback(),
             Phase::Search { .. } | Phase::Probe { .. } => {
                 dry || !self.surely_limited && run.accepted() < 30.0
             }
@@ -258,8 +251,8 @@ impl Pacer {
             self.run_free();
         } else if dry {
             self.dry_spell = (self.dry_spell + 1).min(64);
-        } else if recorded && self.wave.is_some() {
-            self.measure(run, refused, episode, now);
+        } else if recorded && let Some(survey) = self.survey.take() {
+            self.measure(survey, run, refused, now);
         } else {
             self.search(run, recorded);
         }
@@ -273,71 +266,29 @@ impl Pacer {
         let first_growth = (accepted * GROWTH_PER_TOKEN).clamp(LEAST_GROWTH, MOST_GROWTH);
         self.phase =
             Phase::Search { first_growth: if recorded { first_growth } else { MOST_GROWTH } };
-        self.wave = recorded.then_some((wave, RATES));
-        self.runs.clear();
+        self.survey = recorded.then(|| Survey::new(wave));
     }
 
-    fn measure(&mut self, run: Run, refused: f64, episode: Episode, now: f64) {
-        let Some((wave, wave_rate)) = &mut self.wave else { return };
-        // It accepted again within this time, so the limit is no slower than that.
-        let previous = self.runs.back().unwrap_or(wave);
-        let floor =
-            (previous.pause.max(run.pause).max(1.0).max(run.start().at - previous.end.at)).recip();
-        self.runs.push_back(run);
-        let runs: Vec<_> = [&*wave].into_iter().chain(&self.runs).collect();
-        let latest = |count: usize| &runs[runs.len().saturating_sub(count)..];
-        let bucket = fit::bucket(wave, wave_rate, latest(REMEMBERED_RUNS + 1), self.rate);
-        // Fixed windows let more through than any bucket that fits the same refusals.
-        let window = fit::window(latest(3)).filter(|rate| *rate > 1.1 * bucket.most_rate);
-        if self.runs.len() > REMEMBERED_RUNS {
-            self.runs.pop_front();
-        }
-
-        let searched = matches!(self.phase, Phase::Search { .. });
-        if searched {
-            *wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
-        }
-        self.setbacks =
-            if matches!(self.phase, Phase::Cruise { .. }) { self.setbacks + 1 } else { 0 };
+    fn measure(&mut self, mut survey: Survey, run: Run, count: f64, now: Tick) {
+        let Self { phase, rate, learned, surely_limited, .. } = *self;
+        let measured = survey.measure(run, rate);
         // A limit that bore the cruise cannot be below it: the burst must have been misjudged.
-        if matches!(self.phase, Phase::Probe { from, .. } if window.is_none() && bucket.most_rate < 0.85 * from)
-            && let Some(run) = self.runs.pop_back()
+        if let Phase::Probe { from, .. } = phase
+            && measured.window.is_none()
+            && measured.bucket.most_rate < 0.85 * from
         {
-            return self.search(run, true);
+            return self.search(survey.into_last_run(), true);
         }
-
-        // Whatever the fit says, a rate that is refused time after time must come down.
-        let ceiling = self.rate * (1.0 - 0.01 * 2f64.powi(self.setbacks.min(5) as i32));
-        let rate = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN)
-            .min(ceiling)
-            .max(floor.min(self.rate) * 0.97);
-        self.impatience = match self.learned {
-            Some(before) if rate < 0.8 * before => IMPATIENCE_AFTER_DROP,
-            Some(before) if rate > 1.25 * before => 1.0,
-            _ => (self.impatience / 1.3).max(1.0),
-        };
-        // A few 429s that name no time may have been strays, until a probe ends at the same rate.
-        let agrees = self.setbacks == 0
-            && self.learned.is_some_and(|before| (0.85..1.15).contains(&(rate / before)));
-        let unconfirmed = !self.surely_limited && !agrees;
-        let tolerable = if rate < FRUGAL_RATE { 1.5 } else { Bucket::VAGUE };
-        let vague =
-            searched && window.is_none() && bucket.most_rate > tolerable * bucket.least_rate;
-        let patience = if unconfirmed || vague { 0.0 } else { self.impatience.recip() };
-        let saved_up = if window.is_some() { 0.0 } else { bucket.burst / rate };
-        self.slack = Duration::from_secs_f64((saved_up / 2.0 - 1.0 / rate).clamp(0.0, MOST_SLACK));
-        let idle = (episode.pause - saved_up).max(0.0);
-        self.cruise(
-            rate,
-            SENDS_PER_REFUSAL * refused.min(8.0) * patience,
-            now + TIME_PER_IDLE * idle * patience,
-        );
+        self.survey = Some(survey);
+        let refusal = Refusal { phase, rate, learned, count, surely_limited };
+        let plan = self.planner.plan(measured, refusal);
+        self.cruise(plan, now);
     }
 
-    fn cruise(&mut self, rate: f64, sends: f64, until: f64) {
-        self.rate = rate.clamp(*RATES.start(), *RATES.end());
-        self.learned = Some(self.rate);
-        self.phase = Phase::Cruise { sends, until };
+    fn cruise(&mut self, plan: Plan, now: Tick) {
+        self.rate = plan.rate.clamp(*RATES.start(), *RATES.end());
+        (self.learned, self.slack) = (Some(self.rate), plan.slack);
+        self.phase = Phase::Cruise { sends: plan.sends, until: self.seconds(now) + plan.seconds };
     }
 
     fn accepted_of(&self, sends: u64) -> f64 {

@@ -1,27 +1,25 @@
 //! Keeps secrets out of everything that is printed or stored.
 
 mod escapes;
+mod known;
+mod scan;
 mod shapes;
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
 
-use aho_corasick::AhoCorasick;
-use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD, Engine as _};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine as _};
 use percent_encoding::percent_decode_str;
 
-use shapes::Syntax;
+use known::Known;
+use scan::Syntax;
 
 type Span = Range<usize>;
 
 /// How many layers of escaping are looked through, as in a URL in a URL in JSON.
 const LAYERS: usize = 3;
-
-/// A shorter secret is hidden only where it stands alone, or `1` would riddle every number.
-const SHORTEST_INSIDE_A_WORD: usize = 6;
 
 /// Hides secrets: those it was told of, however they are escaped, and whatever looks like one.
 ///
@@ -39,7 +37,7 @@ const SHORTEST_INSIDE_A_WORD: usize = 6;
 /// ```
 #[derive(Clone, Default)]
 pub struct Redactor {
-    known: Option<Arc<Known>>,
+    known: Known,
 }
 
 impl Redactor {
@@ -48,33 +46,21 @@ impl Redactor {
 
     /// A redactor that knows no values yet, and goes by names and shapes.
     pub const fn new() -> Redactor {
-        Redactor { known: None }
+        Redactor { known: Known::NOTHING }
     }
 
     /// A redactor that also hides these values. It costs nothing for the values already known.
     #[must_use]
     pub fn with_secrets<S: AsRef<str>>(&self, secrets: impl IntoIterator<Item = S>) -> Redactor {
-        let secrets = secrets.into_iter();
-        let mut secrets: BTreeSet<String> = secrets.map(|s| s.as_ref().trim().to_owned()).collect();
-        secrets.remove("");
-        if secrets.is_empty() {
-            return self.clone();
-        }
-        // Sets are merged as in a binary counter, so the chain of them stays short.
-        let mut earlier = self.known.clone();
-        while let Some(set) = earlier.take_if(|set| set.secrets.len() <= secrets.len()) {
-            secrets.extend(set.secrets.iter().cloned());
-            earlier = set.earlier.clone();
-        }
-        let known = Known { secrets, earlier, searcher: OnceLock::new() };
-        Redactor { known: Some(Arc::new(known)) }
+        let secrets = secrets.into_iter().map(|secret| secret.as_ref().trim().to_owned());
+        Redactor { known: self.known.with(secrets.collect()) }
     }
 
     /// A redactor that also hides the secrets in `url`, in case a server echoes them.
     #[must_use]
     pub fn with_url(&self, url: &str) -> Redactor {
         let mut spans = Vec::new();
-        shapes::find(url.as_bytes(), Syntax::Url, &mut spans);
+        scan::find(url.as_bytes(), Syntax::Url, &mut spans);
         let mut secrets = Vec::new();
         for span in spans {
             let Some(raw) = url.get(span.clone()) else {
@@ -82,14 +68,12 @@ impl Redactor {
             };
             let decoded = percent_decode_str(raw).decode_utf8_lossy();
             if url[span.end..].starts_with('@') {
-                secrets.extend(decoded.split_once(':').map(|(user, password)| {
-                    // A key is often sent as the user, with no password.
-                    if password.is_empty() { user } else { password }.to_owned()
-                }));
+                secrets.extend(password_of(&decoded));
             } else {
                 secrets.push(decoded.replace('+', " "));
             }
-            secrets.push(decoded.into_owned());
+            // As it was sent, too: no search looks under escapes that are inside base64.
+            secrets.extend([decoded.into_owned(), raw.to_owned()]);
         }
         self.with_secrets(secrets)
     }
@@ -141,13 +125,20 @@ impl Redactor {
 
     /// Text with only the known values hidden: for data, where a guess would damage it.
     pub fn known<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if self.known.is_none() {
+        if self.known.is_empty() {
             return Cow::Borrowed(text);
         }
         let spans = through_escapes(text.as_bytes(), LAYERS, &|text, spans| {
-            self.find_known(text, spans);
+            self.known.find(text, spans);
         });
         mask(text, text.len(), spans)
+    }
+
+    /// A quick look at bulk data, to spare most of it the search that [`known`](Self::known) makes.
+    ///
+    /// It overlooks only a value whose letters or digits were escaped, or changed in case.
+    pub fn may_hold_known(&self, data: &[u8]) -> bool {
+        self.known.has_trace_in(data)
     }
 
     /// About the first `limit` bytes of a body, on one line and safe for a terminal.
@@ -155,8 +146,7 @@ impl Redactor {
     /// Secrets are found before the cut is made, so none is left half shown.
     pub fn excerpt(&self, body: &[u8], limit: usize) -> String {
         // Room for the rest of a secret that starts before the cut, with every byte escaped.
-        let longest = self.sets().flat_map(|set| &set.secrets).map(String::len).max();
-        let window = limit.saturating_add(4096 + 16 * longest.unwrap_or(0));
+        let window = limit.saturating_add(4096 + 16 * self.known.longest());
         let text = String::from_utf8_lossy(&body[..body.len().min(window)]);
         let cut = text.floor_char_boundary(limit);
         let shown = mask(&text, cut, self.spans(&text, Syntax::Prose));
@@ -201,24 +191,9 @@ impl Redactor {
 
     fn spans(&self, text: &str, syntax: Syntax) -> Vec<Span> {
         through_escapes(text.as_bytes(), LAYERS, &|text, spans| {
-            shapes::find(text, syntax, spans);
-            self.find_known(text, spans);
+            scan::find(text, syntax, spans);
+            self.known.find(text, spans);
         })
-    }
-
-    fn sets(&self) -> impl Iterator<Item = &Known> {
-        std::iter::successors(self.known.as_deref(), |set| set.earlier.as_deref())
-    }
-
-    fn find_known(&self, text: &[u8], spans: &mut Vec<Span>) {
-        let in_word = |at: usize| text.get(at).is_some_and(u8::is_ascii_alphanumeric);
-        for set in self.sets() {
-            let found = set.searcher().find_overlapping_iter(text).map(|it| it.range());
-            spans.extend(found.filter(|span| {
-                span.len() >= SHORTEST_INSIDE_A_WORD
-                    || !(in_word(span.start.wrapping_sub(1)) || in_word(span.end))
-            }));
-        }
     }
 }
 
@@ -228,46 +203,13 @@ impl fmt::Debug for Redactor {
     }
 }
 
-/// Secret values, on top of those known before.
-struct Known {
-    secrets: BTreeSet<String>,
-    earlier: Option<Arc<Known>>,
-    searcher: OnceLock<AhoCorasick>,
-}
-
-impl Known {
-    fn searcher(&self) -> &AhoCorasick {
-        self.searcher.get_or_init(|| {
-            let spellings: BTreeSet<_> = self.secrets.iter().flat_map(|s| spellings(s)).collect();
-            AhoCorasick::builder()
-                .ascii_case_insensitive(true)
-                .build(spellings)
-                .expect("secrets are far smaller than the searcher's limit of 2 GB")
-        })
-    }
-}
-
-/// The forms of a secret that unescaping does not lead back from.
-fn spellings(secret: &str) -> Vec<String> {
-    let mut forms = vec![secret.to_owned(), secret.replace(' ', "+")];
-    for alphabet in [&BASE64_STANDARD_NO_PAD, &BASE64_URL_SAFE_NO_PAD] {
-        forms.push(alphabet.encode(secret));
-        // Inside a longer base64 text the secret starts at one of three offsets, and the
-        // characters at its edges also depend on its neighbours.
-        for offset in 0..3 {
-            let encoded = alphabet.encode([&[0; 2][..offset], secret.as_bytes()].concat());
-            let own = (offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3;
-            if own.len() >= SHORTEST_INSIDE_A_WORD {
-                forms.push(encoded[own].to_owned());
-            }
-        }
-    }
-    forms
-}
-
 fn basic_password(credential: &str) -> Option<String> {
     let login = BASE64_STANDARD_NO_PAD.decode(credential.trim_end_matches('='));
-    let login = String::from_utf8(login.ok()?).ok()?;
+    password_of(str::from_utf8(&login.ok()?).ok()?)
+}
+
+/// The secret half of `user:password`. A key is often sent as the user, with no password.
+fn password_of(login: &str) -> Option<String> {
     let (user, password) = login.split_once(':')?;
     Some(if password.is_empty() { user } else { password }.to_owned())
 }

@@ -5,6 +5,9 @@
 
 use super::Span;
 
+/// Encoders break base64 into lines of 60, 64 or 76 characters.
+pub(super) const SHORTEST_BASE64_LINE: usize = 60;
+
 /// A text with one kind of escape undone.
 pub(super) struct Layer {
     pub text: Vec<u8>,
@@ -52,6 +55,27 @@ fn undo(text: &[u8], mark: u8, read: Reader) -> Option<Layer> {
     }
     offsets.push(text.len());
     Some(Layer { text: plain, offsets })
+}
+
+/// `text` without the line breaks that an encoder put into base64, if it has any.
+pub(super) fn join_base64_lines(text: &[u8]) -> Option<Layer> {
+    memchr::memchr_iter(b'\n', text).find_map(|at| before_wrap(&text[..=at]))?;
+    let (mut joined, mut offsets, mut at) = (Vec::new(), Vec::new(), 0);
+    for line in text.split_inclusive(|&byte| byte == b'\n') {
+        let kept = before_wrap(line).unwrap_or(line);
+        joined.extend_from_slice(kept);
+        offsets.extend((at..).take(kept.len()));
+        at += line.len();
+    }
+    offsets.push(text.len());
+    Some(Layer { text: joined, offsets })
+}
+
+/// If `text` ends in a full line of base64 and a line break, what stands before the break.
+fn before_wrap(text: &[u8]) -> Option<&[u8]> {
+    let text = text.strip_suffix(b"\r\n").or(text.strip_suffix(b"\n"))?;
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
+    text.last_chunk::<SHORTEST_BASE64_LINE>()?.iter().all(is_base64).then_some(text)
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u32> {

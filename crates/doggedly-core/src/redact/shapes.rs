@@ -1,195 +1,6 @@
-//! Finds secrets that nobody named, by where they stand and what they look like, in one pass.
+//! Whether a single name or value looks like a credential's.
 
-use super::Span;
-
-/// What kind of text is searched.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Syntax {
-    /// One URL, which spaces and quotes do not end.
-    Url,
-    /// Anything, possibly with URLs in it.
-    Prose,
-}
-
-const LONGEST_NAME: usize = 64;
-
-/// Adds the spans of `text` that look secret to `spans`.
-pub(super) fn find(text: &[u8], syntax: Syntax, spans: &mut Vec<Span>) {
-    let scan = Scan { text, syntax };
-    // Where the last search for a login's `@` gave up; looking again would take quadratic time.
-    let mut no_login_before = 0;
-    let mut at = 0;
-    if syntax == Syntax::Url && text.starts_with(b"/") {
-        scan.path(0, spans);
-    }
-    while let Some(&byte) = text.get(at) {
-        let (secret, next) = match byte {
-            b':' if text[at..].starts_with(b"://") => {
-                let (login, host_end) = scan.authority(at + 3, &mut no_login_before);
-                scan.path(host_end, spans);
-                (login, host_end)
-            }
-            b':' | b'=' => (scan.value_after(at), at + 1),
-            _ if is_word(byte) => {
-                let end = scan.until(at, |byte| !is_word(byte));
-                (scan.credential(at..end), end)
-            }
-            _ => (None, at + 1),
-        };
-        at = next;
-        if let Some(span) = secret.filter(|span| !span.is_empty()) {
-            at = at.max(span.end);
-            spans.push(span);
-        }
-    }
-}
-
-struct Scan<'a> {
-    text: &'a [u8],
-    syntax: Syntax,
-}
-
-impl Scan<'_> {
-    fn until(&self, from: usize, stop: impl Fn(u8) -> bool) -> usize {
-        let rest = &self.text[from..];
-        from + rest.iter().position(|&byte| stop(byte)).unwrap_or(rest.len())
-    }
-
-    fn ends_url(&self, byte: u8) -> bool {
-        self.syntax == Syntax::Prose && (byte.is_ascii_whitespace() || b"\"<>`".contains(&byte))
-    }
-
-    /// The login of the URL whose authority begins at `start`, and where the host ends.
-    fn authority(&self, start: usize, no_login_before: &mut usize) -> (Option<Span>, usize) {
-        let end = self.until(start, |b| matches!(b, b'/' | b'?' | b'#') || self.ends_url(b));
-        let last_at = |end: usize| memchr::memrchr(b'@', &self.text[start..end]).map(|n| start + n);
-        let mut login_end = last_at(end);
-        let host_start = login_end.map_or(start, |at| at + 1);
-        let host = &self.text[host_start..end];
-        // A port that is no number is a password with an unescaped `/`, `?` or `#` in it.
-        let port = memchr::memrchr(b':', host).map(|colon| &host[colon + 1..]);
-        let is_number = |port: &[u8]| !port.is_empty() && port.iter().all(u8::is_ascii_digit);
-        let is_broken = port.is_some_and(|port| !is_number(port)) && !host.starts_with(b"[");
-        let runs_into_a_url = self.text[end - 1..].starts_with(b"://");
-        if is_broken && !runs_into_a_url && start >= *no_login_before {
-            *no_login_before = self.until(end, |byte| self.ends_url(byte));
-            login_end = last_at(*no_login_before);
-        }
-        // The host is passed over, because `auth:8080` is no name and value; a list may follow it.
-        let is_host = |byte: u8| is_word(byte) || b".:[]".contains(&byte);
-        let host_end = self.until(host_start, |byte| !is_host(byte));
-        let host_end = host_end - usize::from(self.text[host_end - 1] == b':');
-        (login_end.map(|end| start..end), host_end)
-    }
-
-    /// Adds the tokens in the path that begins at `start`, up to any URL nested in it.
-    fn path(&self, start: usize, spans: &mut Vec<Span>) {
-        let mut at = start;
-        while let Some(&byte) = self.text.get(at) {
-            if matches!(byte, b'?' | b'#')
-                || self.ends_url(byte)
-                || self.text[at..].starts_with(b"://")
-            {
-                return;
-            }
-            let end = self.until(at, |byte| !is_word(byte));
-            if is_path_token(&self.text[at..end]) {
-                spans.push(at..end);
-            }
-            at = end.max(at + 1);
-        }
-    }
-
-    /// The value after the `=` or `:` at `sign`, if its name or its shape says that it is secret.
-    fn value_after(&self, sign: usize) -> Option<Span> {
-        let before = &self.text[sign.saturating_sub(LONGEST_NAME)..sign];
-        let spaced = before.strip_suffix(b" ").unwrap_or(before);
-        let unquoted = spaced.strip_suffix(b"\"").or(spaced.strip_suffix(b"'"));
-        let named = unquoted.unwrap_or(spaced);
-        let in_name = |byte: &u8| is_word(*byte) || b".[]".contains(byte);
-        let name_start = named.iter().rposition(|b| !in_name(b)).map_or(0, |n| n + 1);
-        let (lead, name) = named.split_at(name_start);
-
-        let in_query = self.syntax == Syntax::Url || matches!(lead.last(), Some(b'?' | b'&'));
-        if self.text[sign] == b'=' && in_query && unquoted.is_none() {
-            let start = sign + 1;
-            let token = &self.text[start..self.until(start, |byte| !is_token(byte))];
-            let secret = is_secret_name(name) || (looks_random(token) && !is_identifier(name));
-            let ends = |byte| matches!(byte, b'&' | b'#') || self.ends_url(byte);
-            return secret.then(|| start..self.until(start, ends));
-        }
-        let in_path = self.syntax == Syntax::Url || lead.ends_with(b"/");
-        let is_pair = self.text[sign] == b'=' || unquoted.is_some() || !in_path;
-        (is_pair && is_secret_name(name)).then(|| self.prose_value(sign + 1, name))
-    }
-
-    fn prose_value(&self, from: usize, name: &[u8]) -> Span {
-        let start = self.until(from, |byte| !matches!(byte, b' ' | b'\t' | b'['));
-        if let Some(&quote @ (b'"' | b'\'')) = self.text.get(start) {
-            let mut end = start + 1;
-            while self.text.get(end).is_some_and(|&byte| byte != quote) {
-                end += if self.text[end] == b'\\' { 2 } else { 1 };
-            }
-            return start + 1..end.min(self.text.len());
-        }
-        // These headers hold several words: a scheme and its credential, or a list of cookies.
-        let several = [&b"authorization"[..], b"cookie"];
-        if several.iter().any(|header| ends_with(name, header)) {
-            return start..self.until(start, |byte| b"\r\n\"<".contains(&byte));
-        }
-        let ends = |byte: u8| byte.is_ascii_whitespace() || b"\"<,{}".contains(&byte);
-        start..self.until(start, ends)
-    }
-
-    /// A credential that begins with, or follows, the word at `word`.
-    fn credential(&self, word: Span) -> Option<Span> {
-        const PREFIXES: &[&str] = &[
-            "eyJ",
-            "sk-",
-            "sk_live_",
-            "sk_test_",
-            "rk_live_",
-            "ghp_",
-            "gho_",
-            "ghs_",
-            "ghu_",
-            "github_pat_",
-            "glpat-",
-            "xoxb-",
-            "xoxp-",
-            "AKIA",
-            "AIza",
-        ];
-        let text = &self.text[word.clone()];
-        if text.len() >= 20 {
-            let issued = PREFIXES.iter().any(|p| text.starts_with(p.as_bytes()));
-            // A slug such as `sk-slovakia-travel-guide` has neither capitals nor digits.
-            let issued =
-                issued && text.iter().any(|b| b.is_ascii_digit() || b.is_ascii_uppercase());
-            return issued.then(|| word.start..self.until(word.end, |b| !is_word(b) && b != b'.'));
-        }
-        let is_scheme = text.eq_ignore_ascii_case(b"bearer") || text == b"Basic";
-        if is_scheme && self.syntax == Syntax::Prose && self.text.get(word.end) == Some(&b' ') {
-            let start = word.end + 1;
-            let end = self.until(start, |byte| !is_token(byte) && byte != b'=');
-            // "Bearer token" and "Basic authentication" are prose.
-            let token = self.text[start..end].strip_suffix(b".").unwrap_or(&self.text[start..end]);
-            let is_prose = token.iter().skip(1).all(u8::is_ascii_lowercase) && token.len() < 16;
-            return (!is_prose).then_some(start..end);
-        }
-        None
-    }
-}
-
-fn is_word(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-')
-}
-
-fn is_token(byte: u8) -> bool {
-    is_word(byte) || matches!(byte, b'+' | b'/' | b'.' | b'~')
-}
-
-fn ends_with(text: &[u8], end: &[u8]) -> bool {
+pub(super) fn ends_with(text: &[u8], end: &[u8]) -> bool {
     text.len() >= end.len() && text[text.len() - end.len()..].eq_ignore_ascii_case(end)
 }
 
@@ -232,16 +43,41 @@ pub(super) fn is_secret_name(name: &[u8]) -> bool {
 }
 
 /// Whether a parameter names a thing. Its value may look random, and tells results apart.
-fn is_identifier(name: &[u8]) -> bool {
+pub(super) fn is_identifier(name: &[u8]) -> bool {
     const WORDS: &[&str] = &["id", "ids", "uuid", "guid", "sha", "commit", "sku"];
     let last = words(name).last().unwrap_or_default();
     WORDS.iter().any(|it| last.eq_ignore_ascii_case(it.as_bytes()))
 }
 
+/// Whether a word is a JSON Web Token's start, or a key whose issuer marks it with a prefix.
+pub(super) fn is_issued_key(word: &[u8]) -> bool {
+    const PREFIXES: &[&str] = &[
+        "eyJ",
+        "sk-",
+        "sk_live_",
+        "sk_test_",
+        "rk_live_",
+        "ghp_",
+        "gho_",
+        "ghs_",
+        "ghu_",
+        "github_pat_",
+        "glpat-",
+        "xoxb-",
+        "xoxp-",
+        "AKIA",
+        "AIza",
+    ];
+    word.len() >= 20
+        && PREFIXES.iter().any(|prefix| word.starts_with(prefix.as_bytes()))
+        // A slug such as `sk-slovakia-travel-guide` has neither capitals nor digits.
+        && word.iter().any(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
+}
+
 /// Whether a word in a path looks like a bot's or a webhook's token: long, and random in both cases.
 ///
 /// Paths are mostly ids, so this is stricter than [`looks_random`].
-fn is_path_token(word: &[u8]) -> bool {
+pub(super) fn is_path_token(word: &[u8]) -> bool {
     if word.len() < 24 {
         return false;
     }
@@ -266,7 +102,7 @@ fn is_path_token(word: &[u8]) -> bool {
 }
 
 /// Whether `token` looks generated rather than written.
-fn looks_random(token: &[u8]) -> bool {
+pub(super) fn looks_random(token: &[u8]) -> bool {
     if token.len() < 16 {
         return false;
     }

@@ -5,6 +5,10 @@ use doggedly_core::Redactor;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use proptest::prelude::*;
 
+fn in_json_units(text: &str) -> String {
+    text.encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect()
+}
+
 #[test]
 fn urls_lose_their_logins_and_secret_values() {
     for (url, shown) in [
@@ -23,6 +27,13 @@ fn urls_lose_their_logins_and_secret_values() {
         ("http://h/a;jsessionid=CANARY", "http://h/a;jsessionid=***"),
         ("http://h/?x=9f86d081884c7d659a2feaa0c55ad015", "http://h/?x=***"),
         ("http://h/?x=Zk3vQ9tLw2XbR7mN", "http://h/?x=***"),
+        ("http://h/?x=zkv3qtlw29xbr7mn", "http://h/?x=***"),
+        ("http://h/?x=qRkTmXvLpWcZnBsYdHgF", "http://h/?x=***"),
+        ("http://h/?x=qwrtzplkmnbvcxsdfghj12345", "http://h/?x=***"),
+        ("http://h/?x=12345678-1234-4123-a456-426614174000", "http://h/?x=***"),
+        ("proxy://http://u:CANARY@h", "proxy://http://***@h"),
+        ("http://h/T024_q7RkT2mXv9LpWc4ZnB8sYd3H", "http://h/***"),
+        ("http://h/qrktMXvlpwCZnbsyDHgfjkAE", "http://h/***"),
         ("http://h/eyJhbGciOiJIUzI1NiJ9.e30.c2ln/x", "http://h/***/x"),
         ("http://h/bot123:AAHk3vQ9tLw2-XbR7mNc_Ye5uJd8PqZs4Gf/send", "http://h/bot123:***/send"),
         (
@@ -54,6 +65,9 @@ fn harmless_urls_are_not_even_copied() {
         "https://h/0x52908400098527886E0f7030069857D2e4169Ee7/Report2027Q1FinalVersion20270102",
         "https://h/?order_id=123e4567-e89b-12d3-a456-426614174000",
         "https://h/sk-slovakia-travel-guide?slug=best-laptops-of-2026-reviewed",
+        "https://h/?slug=the-best-laptops-of-2026-reviewed-and-ranked",
+        "https://h/?file_id=q7RkT2mXv9LpWc4ZnB8sYd3H",
+        "http://h:8080/@alice",
         "https://h/?since=2027-01-02T08:00:00Z&n=12345678901234567890123456789012345",
     ] {
         assert!(matches!(redactor.url(url), Cow::Borrowed(same) if same == url), "{url}");
@@ -73,9 +87,25 @@ fn messages_lose_what_looks_secret_and_keep_the_rest() {
         ("refused Bearer CANARY today", "refused Bearer *** today"),
         ("bad key sk-proj-abc123abc123abc123", "bad key ***"),
         ("POST http://h/in/q7RkT2mXv9LpWc4ZnB8sYd3H failed", "POST http://h/in/*** failed"),
-        ("a Bearer token is required", "a Bearer token is required"),
+        ("refused Bearer qwrtzplkmnbvcxsd", "refused Bearer ***"),
+        ("GET /items?key=CANARY&page=2 failed", "GET /items?key=***&page=2 failed"),
+        ("GET /login/password=CANARY failed", "GET /login/password=*** failed"),
+        ("http://u:CANARY@auth.example:8080 is down", "http://***@auth.example:8080 is down"),
     ] {
         assert_eq!(Redactor::new().text(text), shown);
+    }
+}
+
+#[test]
+fn harmless_messages_stay_whole() {
+    for text in [
+        "a Bearer token is required",
+        "POST /v1/token:revoke failed",
+        "/tmp/q7RkT2mXv9LpWc4ZnB8sYd3H is missing",
+        "http://h/items failed in q7RkT2mXv9LpWc4ZnB8sYd3H",
+        "failed with trace=Zk3vQ9tLw2XbR7mN",
+    ] {
+        assert_eq!(Redactor::new().text(text), text);
     }
 }
 
@@ -108,13 +138,14 @@ fn a_requests_own_secrets_are_hidden_when_echoed() {
 #[test]
 fn a_short_secret_is_hidden_only_where_it_stands_alone() {
     let redactor = Redactor::new().with_secrets(["42", "", " "]);
-    assert_eq!(redactor.text("42 is not 1420"), "*** is not 1420");
+    assert_eq!(redactor.text("42 is not 142, 420 or 1420"), "*** is not 142, 420 or 1420");
 }
 
 #[test]
-fn overlapping_secrets_leave_nothing_between_them() {
+fn overlapping_or_touching_secrets_leave_nothing_between_them() {
     let redactor = Redactor::new().with_secrets(["abcdefgh"]).with_secrets(["efghijkl"]);
     assert_eq!(redactor.text("<abcdefghijkl>"), "<***>");
+    assert_eq!(redactor.text("<efghijklabcdefgh>"), "<***>");
 }
 
 #[test]
@@ -122,7 +153,7 @@ fn secrets_added_one_by_one_are_all_kept() {
     let secret = |n| format!("hush{n}hush");
     let redactor = (0..500).fold(Redactor::new(), |it, n| it.with_secrets([secret(n)]));
     assert!((0..500).all(|n| redactor.text(&secret(n)) == "***"));
-    assert!(!format!("{redactor:?}").contains("hush"));
+    assert_eq!(format!("{redactor:?}"), "Redactor { .. }");
 }
 
 #[test]
@@ -135,8 +166,80 @@ fn data_loses_known_values_only() {
 fn an_excerpt_is_redacted_before_it_is_cut() {
     let redactor = Redactor::new().with_secrets(["CANARY-CANARY"]);
     assert_eq!(redactor.excerpt(b"bad: CANARY-CANARY, sorry", 9), "bad: ***…");
+    assert_eq!(redactor.excerpt(b"bad: CANARY-CANARY, sorry", 5), "bad:…");
     assert_eq!(redactor.excerpt(b"a\r\n\x1b[2Jb \xff\n", 100), "a [2Jb \u{fffd}");
     assert_eq!(redactor.excerpt("ééé".as_bytes(), 3), "é…");
+}
+
+#[test]
+fn a_long_secret_that_runs_far_past_the_cut_is_not_half_shown() {
+    let secret = "CANARY".repeat(200);
+    let login = format!("bad: http://u:{secret}@h");
+    assert_eq!(Redactor::new().excerpt(login.as_bytes(), 30), "bad: http://***…");
+    let echo = format!("bad: {}", in_json_units(&secret));
+    assert_eq!(Redactor::new().with_secrets([secret]).excerpt(echo.as_bytes(), 30), "bad: ***…");
+}
+
+#[test]
+fn every_json_and_html_escape_is_seen_through() {
+    let redactor = Redactor::new().with_secrets(["a\u{8}\u{c}\n\r\tz", "a<>\"'&z"]);
+    for echo in [r"a\b\f\n\r\tz", "a&lt;&gt;&quot;&apos;&amp;z", "a&#60;&#62;&#34;&#39;&#38;z"] {
+        assert_eq!(redactor.known(echo), "***", "{echo}");
+    }
+}
+
+#[test]
+fn three_layers_of_escapes_are_seen_through_and_endless_ones_are_survived() {
+    let redactor = Redactor::new().with_secrets(["CAN/ARY"]);
+    let nested = |layers: usize| format!("CAN%{}2FARY", "25".repeat(layers - 1));
+    assert_eq!(redactor.known(&nested(3)), "***");
+    let endless = nested(20_000);
+    assert_eq!(redactor.known(&format!("{endless} CAN/ARY")), format!("{endless} ***"));
+}
+
+#[test]
+fn a_known_value_is_hidden_in_base64_wherever_its_lines_break() {
+    // The second is longer than a line, and the third has no long run of letters in base64.
+    for secret in ["CANARY-CANARY".to_owned(), "CANARY".repeat(30), "ok???>>>ok???>>>".to_owned()] {
+        let redactor = Redactor::new().with_secrets([&secret]);
+        for (width, line_end) in [(60, "\n"), (64, r"\n"), (76, "\r\n")] {
+            for lead in 0..60 {
+                let encoded = BASE64_STANDARD.encode(format!("{:lead$}{secret}{:60}", "", ""));
+                let lines: Vec<_> = encoded.as_bytes().chunks(width).collect();
+                let echo = String::from_utf8(lines.join(line_end.as_bytes())).unwrap();
+                assert!(redactor.may_hold_known(echo.as_bytes()), "{echo}");
+                let shown = redactor.known(&echo).replace(line_end, "");
+                let (before, after) = shown.split_once("***").expect(&echo);
+                assert!(encoded.starts_with(before) && encoded.ends_with(after), "{shown}");
+                let hidden = encoded.len() - before.len() - after.len();
+                assert!(hidden.abs_diff(secret.len() * 4 / 3) <= 2, "{shown}");
+            }
+        }
+    }
+}
+
+#[test]
+fn lines_of_text_are_not_joined_into_a_secret() {
+    let text = format!("{} CAN\nARY", "a long line of words ".repeat(4));
+    assert_eq!(Redactor::new().with_secrets(["CANARY"]).known(&text), text);
+}
+
+#[test]
+fn a_urls_secret_is_hidden_in_the_base64_of_the_url() {
+    let url = "https://h/?token=CAN%2FARY%2BCANARY";
+    let (echo, own) = (BASE64_STANDARD.encode(url), BASE64_STANDARD.encode("AN%2FARY%2BCANA"));
+    assert!(echo.contains(&own));
+    assert!(!Redactor::new().with_url(url).known(&echo).contains(&own));
+}
+
+#[test]
+fn the_quick_look_passes_over_clean_data_only() {
+    let redactor = Redactor::new().with_secrets(["v2/CANARYCANARY"]).with_secrets(["open sesame"]);
+    for echo in ["v2%2FCANARYCANARY", "open+sesame", &BASE64_STANDARD.encode("u:open sesame")] {
+        assert!(redactor.may_hold_known(echo.as_bytes()), "{echo}");
+    }
+    assert!(!redactor.may_hold_known(br#"{"next":"/v2/items?page=2","state":"open"}"#));
+    assert!(!Redactor::new().may_hold_known(b"anything"));
 }
 
 #[test]
@@ -167,7 +270,7 @@ proptest! {
             percent(json),
             form_urlencoded::byte_serialize(secret.as_bytes()).collect(),
             json.replace('/', "\\/"),
-            secret.encode_utf16().map(|unit| format!("\\u{unit:04x}")).collect(),
+            in_json_units(&secret),
             secret.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&#x27;"),
             BASE64_URL_SAFE_NO_PAD.encode(&secret),
         ] {

@@ -4,7 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{ParseError, format_duration, parse_duration};
+use crate::time::format_exactly;
+use crate::{ParseError, parse_duration};
 
 /// A number of requests per stretch of time: `50/s`, `600/m`, `100/15m`, or a bare number a second.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +57,7 @@ impl FromStr for Rate {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match format_duration(self.per).as_str() {
+        match format_exactly(self.per).as_str() {
             unit @ ("1s" | "1m" | "1h") => write!(f, "{}/{}", self.count, &unit[1..]),
             stretch => write!(f, "{}/{stretch}", self.count),
         }
@@ -73,4 +74,11 @@ pub fn parse_share(text: &str) -> Result<f64, ParseError> {
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or_else(|| ParseError(format!("{text:?} is not a share; write 0% to 100%")))
+}
+
+/// Writes a share as a percentage, in the fewest digits from which [`parse_share`] gives it back.
+pub(crate) fn format_share(share: f64) -> String {
+    let percent = share * 100.0;
+    let mut roundings = (0..=f64::DIGITS as usize).map(|digits| format!("{percent:.digits$}%"));
+    roundings.find(|text| parse_share(text) == Ok(share)).unwrap_or_else(|| format!("{percent}%"))
 }

@@ -87,5 +87,10 @@ pub fn format_duration(duration: Duration) -> String {
         millis @ 1..60_000 => Duration::from_millis(millis as u64),
         _ => Duration::from_secs(duration.as_secs()),
     };
-    humantime::format_duration(shown).to_string().replace(' ', "")
+    format_exactly(shown)
+}
+
+/// Writes a duration so that [`parse_duration`] gives it back to the nanosecond.
+pub(crate) fn format_exactly(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string().replace(' ', "")
 }

@@ -4,8 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::time::nanos;
-use crate::{ParseError, Rng, format_duration, parse_duration, parse_share};
+use crate::rate::format_share;
+use crate::time::{format_exactly, nanos};
+use crate::{ParseError, Rng, parse_duration, parse_share};
 
 /// How waits are spread, so that callers who failed together do not return together.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,16 +55,14 @@ impl FromStr for Jitter {
 
 impl fmt::Display for Jitter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Through f32, so that 0.07 prints as 7 rather than 7.000000000000001.
-        let percent = |share: f64| (share * 100.0) as f32;
         match *self {
             Self::None => f.write_str("none"),
             Self::Full => f.write_str("full"),
             Self::Equal => f.write_str("equal"),
             Self::Decorrelated => f.write_str("decorrelated"),
-            Self::Around(share) => write!(f, "+-{}%", percent(share)),
-            Self::Below(share) => write!(f, "-{}%", percent(share)),
-            Self::OnTop(extra) => write!(f, "+{}", format_duration(extra)),
+            Self::Around(share) => write!(f, "+-{}", format_share(share)),
+            Self::Below(share) => write!(f, "-{}", format_share(share)),
+            Self::OnTop(extra) => write!(f, "+{}", format_exactly(extra)),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::{Jitter, PolicyError, vocabulary};
+use crate::time::format_exactly;
 use crate::{Kind, ParseError, parse_duration};
 
 /// How many tries a call gets, the first included.
@@ -223,9 +224,7 @@ impl Settings {
 
     /// Every key that is set, with text from which [`set`](Self::set) restores its value exactly.
     pub fn entries(&self) -> Vec<(String, String)> {
-        let time = |duration: Option<Duration>| {
-            duration.map(|exact| humantime::format_duration(exact).to_string())
-        };
+        let time = |duration: Option<Duration>| duration.map(format_exactly);
         let of_schedule = |schedule: &Schedule| {
             [
                 schedule.attempts.map(|attempts| attempts.to_string()),

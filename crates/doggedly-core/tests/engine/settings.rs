@@ -53,6 +53,22 @@ fn every_key_is_read_and_written_back() {
 }
 
 #[test]
+fn a_jitter_or_a_rate_is_written_back_without_rounding() {
+    for text in ["+1ms500us", "+1m1s500ms", "+-7%", "-0.5%", "+-33.333333333%"] {
+        assert_eq!(text.parse::<Jitter>().unwrap().to_string(), text);
+    }
+    assert_eq!("100/90.5s".parse::<Rate>().unwrap().to_string(), "100/1m30s500ms");
+}
+
+#[test]
+fn a_policy_may_be_one_table_of_a_larger_file() {
+    let read = |text: &str| Settings::from_table(&text.parse().unwrap());
+    let text = "attempts = 2\nkind.server.wait = 3";
+    assert_eq!(read(text).as_ref(), Ok(policy(text).settings()));
+    assert!(read("retries = 2").unwrap_err().is_unknown_key());
+}
+
+#[test]
 fn an_overlay_replaces_only_what_it_sets() {
     let (every, nothing) = (policy(EVERY_KEY).settings().clone(), Settings::default());
     assert_eq!((every.overlay(&nothing), nothing.overlay(&every)), (every.clone(), every.clone()));

@@ -9,6 +9,8 @@ pub(crate) struct Reading {
     pub worth_retrying: bool,
     /// Nothing proves that the work was left undone.
     pub maybe_applied: bool,
+    /// The failure is of a sort that often comes after the work was done.
+    pub probably_done: bool,
     pub evidence: Evidence,
 }
 
@@ -32,7 +34,17 @@ pub(crate) fn read(policy: &Policy, work: Work, failure: &Failure) -> Reading {
         _ if transient || worth_retrying => Evidence::Sick,
         _ => Evidence::None,
     };
-    Reading { kind, worth_retrying, maybe_applied: maybe_applied(failure, kind), evidence }
+    let probably_done = match failure.cause {
+        Cause::Status(status) => status >= 500 && !matches!(status, 501 | 505 | 511),
+        _ => kind.is_transient() || matches!(kind, Kind::Malformed | Kind::Empty),
+    };
+    Reading {
+        kind,
+        worth_retrying,
+        maybe_applied: maybe_applied(failure, kind),
+        probably_done,
+        evidence,
+    }
 }
 
 fn read_status(policy: &Policy, work: Work, status: u16, failure: &Failure) -> (Kind, bool) {

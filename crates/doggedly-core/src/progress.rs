@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::classify::{self, Reading};
 use crate::guards::Evidence;
-use crate::{Cause, Failure, Kind, Policy, Reason, Rng, Tick, Work};
+use crate::{Cause, Failure, FinalState, Kind, Policy, Reason, Rng, Tick, Work};
 
 /// What comes after a failed try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,24 @@ pub enum Next {
     },
     /// Give up.
     Stop(Reason),
+}
+
+impl Next {
+    /// What a record says came of the try.
+    pub fn final_state(self) -> FinalState {
+        match self {
+            Self::Retry { .. } => FinalState::Retry,
+            Self::Stop(reason) => FinalState::Stopped(reason),
+        }
+    }
+
+    /// The wait before the next try; zero if there is none.
+    pub fn wait(self) -> Duration {
+        match self {
+            Self::Retry { wait } => wait,
+            Self::Stop(_) => Duration::ZERO,
+        }
+    }
 }
 
 /// The engine's answer to a failed try.
@@ -130,13 +148,7 @@ impl Progress {
             _ => {}
         }
         // Work that was probably done must not look like a plain failure, which people requeue in bulk.
-        let probably_done = match failure.cause {
-            Cause::Status(status) => status >= 500 && !matches!(status, 501 | 505 | 511),
-            _ => {
-                reading.kind.is_transient() || matches!(reading.kind, Kind::Malformed | Kind::Empty)
-            }
-        };
-        if reading.worth_retrying || probably_done {
+        if reading.worth_retrying || reading.probably_done {
             self.check_resend(policy, work, || now)?;
         }
         require(reading.worth_retrying, Reason::Permanent)?;

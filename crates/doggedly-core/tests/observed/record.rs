@@ -1,6 +1,6 @@
 use std::time::{Duration, UNIX_EPOCH};
 
-use doggedly_core::{FinalState, Kind, Reason, Record};
+use doggedly_core::{Chain, FinalState, Kind, Next, Reason, Record};
 
 const LINE: &str = concat!(
     r#"{"time":"2027-01-02T08:00:00.250Z","chain":"target","request_id":"a\"b","#,
@@ -40,4 +40,23 @@ fn a_line_that_cannot_be_read_says_why() {
         let error = Record::from_line(&LINE.replace(from, to)).unwrap_err();
         assert!(error.to_string().contains(advice), "{error}");
     }
+}
+
+#[test]
+fn chains_and_states_are_shown_in_the_words_of_a_record() {
+    for chain in [Chain::Target, Chain::Extraction] {
+        assert_eq!(serde_json::json!(chain), chain.to_string());
+    }
+    for state in [FinalState::Done, FinalState::Retry, FinalState::Stopped(Reason::CircuitOpen)] {
+        assert_eq!(serde_json::from_str::<FinalState>(&format!("\"{state}\"")).unwrap(), state);
+    }
+}
+
+#[test]
+fn what_comes_next_gives_a_record_its_state_and_wait() {
+    let (wait, reason) = (Duration::from_secs(2), Reason::Budget);
+    assert_eq!(
+        [Next::Retry { wait }, Next::Stop(reason)].map(|next| (next.final_state(), next.wait())),
+        [(FinalState::Retry, wait), (FinalState::Stopped(reason), Duration::ZERO)]
+    );
 }

@@ -97,7 +97,7 @@ impl Hints {
         ];
         const BRIEF: &[&str] = &["minute", "second", "ratelimit", "rate_limit", "rate limit"];
 
-        if !matches!(status, 403 | 429) {
+        if !may_be_limit(status) {
             return self;
         }
         let start = &body[..body.len().min(BODY_SEARCHED)];
@@ -235,8 +235,7 @@ impl Reading {
         let no_tokens = tokens.filter(|&left| left == 0);
         self.announce(no_tokens.zip(reset[Meter::Tokens as usize]));
 
-        let refused = matches!(status, 403 | 429);
-        let refill = self.tightest.filter(|it| refused && it.remaining == 0);
+        let refill = self.tightest.filter(|it| may_be_limit(status) && it.remaining == 0);
         let asked = self.retry_after_ms.or(self.retry_after);
         Hints {
             // Some limiters put `Retry-After` on every answer; on a success it asks for nothing.
@@ -246,6 +245,11 @@ impl Reading {
             quota_spent: status == 402,
         }
     }
+}
+
+/// Whether services refuse with this status when a limit or a quota is used up.
+fn may_be_limit(status: u16) -> bool {
+    matches!(status, 403 | 429)
 }
 
 fn text(value: &[u8]) -> Option<&str> {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
@@ -170,7 +169,7 @@ impl Upstream {
         }
         let admitted = match self.0.calm_serial.load(Relaxed) {
             0 => self.admit_guarded(now(), booked),
-            serial => match self.0.fixed_interval.load(Relaxed) {
+            serial => match self.fixed_interval() {
                 0 => Ok(Ticket::uncounted(serial)),
                 interval => {
                     let (now, interval) = (now(), Duration::from_nanos(interval));
@@ -250,8 +249,7 @@ impl Upstream {
         refund: u32,
         now: impl Fn() -> Tick,
     ) {
-        if ticket.is_counted() || hints.allowance.is_some() || self.0.calm_serial.load(Relaxed) == 0
-        {
+        if ticket.is_counted() || hints.allowance.is_some() || !self.is_calm() {
             self.succeeded_guarded(ticket, hints, refund, now());
         }
         self.leave_seat();

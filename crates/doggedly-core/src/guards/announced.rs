@@ -47,9 +47,8 @@ impl Announced {
 
     /// When one more try may join those in flight, unless an answer makes room sooner.
     pub fn ready_at(&self, in_flight: u32, now: Tick) -> Tick {
-        match u32::try_from(u64::from(in_flight).checked_sub(self.remaining).unwrap_or(u64::MAX)) {
-            Ok(scouts) => self.reset + SCOUT_EVERY * scouts,
-            Err(_) => now,
-        }
+        let beyond =
+            u32::try_from(self.remaining).ok().and_then(|left| in_flight.checked_sub(left));
+        beyond.map_or(now, |scouts| self.reset + SCOUT_EVERY * scouts)
     }
 }

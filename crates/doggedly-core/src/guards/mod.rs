@@ -190,12 +190,11 @@ impl Guards {
             // It may yet be a real limit, so full speed is felt out rather than jumped into.
             self.ramp = Some(Ramp::recovery());
         }
+        // A rate that was given is kept evenly; only a learned one makes up for lost time.
+        let slack = if self.fixed_interval.is_zero() { self.pacer.slack() } else { Duration::ZERO };
         match self.pacer.interval().unwrap_or_default().max(self.fixed_interval) {
             Duration::ZERO if self.spacing.next() <= now => Ok(now),
-            interval if self.fixed_interval.is_zero() => {
-                self.spacing.take_catching_up(now, interval, horizon, self.pacer.slack())
-            }
-            interval => self.spacing.take(now, interval, horizon),
+            interval => self.spacing.take_catching_up(now, interval, horizon, slack),
         }
     }
 

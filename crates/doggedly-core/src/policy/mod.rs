@@ -14,6 +14,9 @@ pub use settings::{Attempts, Schedule, Settings};
 
 use crate::{Kind, Work, format_duration};
 
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+/// Locks are held briefly.
+const FIRST_WAIT_AFTER_CONFLICT: Duration = Duration::from_millis(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Cutting a POST short leaves its outcome unknown, so it is given far longer.
@@ -67,18 +70,15 @@ impl Settings {
     /// Checks the settings and fills in the defaults.
     pub fn build(&self) -> Result<Policy, PolicyError> {
         self.check_limits()?;
-        let general = resolve(&self.schedule, Duration::from_secs(1))?;
+        let general = resolve(&self.schedule, FIRST_WAIT)?;
         let mut by_kind = [general; Kind::ALL.len()];
         for (kind, slot) in Kind::ALL.into_iter().zip(&mut by_kind) {
             let schedule = self
                 .kinds
                 .get(&kind)
                 .map_or(self.schedule, |own| self.schedule.overlay_for_kind(own));
-            let first_wait = if kind == Kind::Conflict {
-                Duration::from_millis(10)
-            } else {
-                Duration::from_secs(1)
-            };
+            let first_wait =
+                if kind == Kind::Conflict { FIRST_WAIT_AFTER_CONFLICT } else { FIRST_WAIT };
             *slot = resolve(&schedule, first_wait)
                 .map_err(|error| error.within(format_args!("kind.{kind}.")))?;
         }

@@ -44,7 +44,7 @@ fn advice(key: &str, value: &str) -> String {
         "rate" | "concurrency" => {
             return "it belongs to an Upstream, or is a flag of the program".to_owned();
         }
-        _ if word != key && key.starts_with("kind.") => {
+        _ if key.starts_with("kind.") => {
             return format!("a kind takes {}", Settings::KEYS[..5].join(", "));
         }
         _ => {

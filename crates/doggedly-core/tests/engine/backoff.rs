@@ -104,6 +104,11 @@ fn a_kind_has_its_own_count_and_waits() {
 }
 
 #[test]
+fn a_kinds_own_cap_holds_against_a_longer_general_wait() {
+    assert_fills(range_after(1, "wait = 60; kind.server.max_wait = 2"), 1.0, 2.0);
+}
+
+#[test]
 fn retry_after_is_a_floor_that_callers_are_spread_above() {
     let waits = |toml, asked| Script::new(&policy(toml)).always(come_back(429, asked)).waits;
     assert_eq!(waits("jitter = 'none'; max_wait = 3", 1.5), [1.5, 2.0, 3.0].map(secs));

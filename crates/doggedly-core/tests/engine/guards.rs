@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use doggedly_core::guards::{BreakerSettings, Circuit};
 use doggedly_core::{
-    Call, Failure, Kind, Policy, Reason, Rng, Step, Tick, Upstream, UpstreamSettings,
+    Allowance, Call, Failure, Hints, Kind, Policy, Reason, Rng, Step, Tick, Upstream,
+    UpstreamSettings,
 };
 
 use crate::{Script, at, come_back, policy, secs};
@@ -21,6 +22,12 @@ fn tripped() -> Upstream {
     }
     assert_eq!(upstream.circuit(at(0.0)), Circuit::Open { until: at(2.0) });
     upstream
+}
+
+fn one_at_a_time() -> Upstream {
+    let settings =
+        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
+    Upstream::with_settings("api", settings).unwrap()
 }
 
 fn begun(upstream: &Upstream, now: Tick) -> (Step, Call) {
@@ -159,9 +166,7 @@ fn load_ramps_back_up_after_a_recovery() {
 
 #[test]
 fn a_slot_comes_back_however_its_try_ends() {
-    let settings =
-        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
-    let upstream = Upstream::with_settings("api", settings).unwrap();
+    let upstream = one_at_a_time();
     let endings: [fn(&mut Call, &Upstream); 3] = [
         |call, _| call.succeeded(|| at(0.0)),
         |call, _| _ = call.failed(at(0.0), &Failure::status(500), &mut Rng::with_seed(1)),
@@ -177,9 +182,7 @@ fn a_slot_comes_back_however_its_try_ends() {
 
 #[test]
 fn a_waiter_is_woken_by_a_freed_slot_and_not_before() {
-    let settings =
-        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
-    let upstream = Upstream::with_settings("api", settings).unwrap();
+    let upstream = one_at_a_time();
     let holder = begun(&upstream, at(0.0));
     let [(Step::WaitForSlot(mut awaited), _first), (Step::WaitForSlot(blocked), _second)] =
         [(); 2].map(|()| begun(&upstream, at(0.0)))
@@ -196,9 +199,7 @@ fn a_waiter_is_woken_by_a_freed_slot_and_not_before() {
 
 #[test]
 fn a_waiter_that_gives_up_passes_its_turn_on() {
-    let settings =
-        UpstreamSettings { concurrency: NonZeroU32::new(1), ..UpstreamSettings::default() };
-    let upstream = Upstream::with_settings("api", settings).unwrap();
+    let upstream = one_at_a_time();
     let holder = begun(&upstream, at(0.0));
     let mut waiters = [(); 3].map(|()| begun(&upstream, at(0.0)));
     drop(holder);
@@ -279,4 +280,23 @@ fn a_senseless_breaker_is_refused_by_name() {
             Upstream::with_settings("api", settings).unwrap_err().to_string().starts_with(name)
         );
     }
+}
+
+#[test]
+fn a_forked_child_does_not_wait_for_its_parents_tries() {
+    let upstream = Upstream::new("api");
+    let allowance = Some(Allowance { remaining: 1, reset: secs(30.0) });
+    let hints = Hints { allowance, ..Hints::default() };
+    begun(&upstream, at(0.0)).1.succeeded_with(&hints, || at(0.0));
+    let _on_another_thread = begun(&upstream, at(0.0));
+    assert!(matches!(begun(&upstream, at(0.0)).0, Step::WaitUntil(_)));
+    upstream.after_fork();
+    assert!(matches!(begun(&upstream, at(0.0)).0, Step::Go));
+}
+
+#[test]
+fn an_upstream_tells_what_it_was_made_with() {
+    let upstream = one_at_a_time();
+    assert_eq!(upstream.settings().concurrency, NonZeroU32::new(1));
+    assert!(format!("{upstream:?}").contains(r#"name: "api""#));
 }

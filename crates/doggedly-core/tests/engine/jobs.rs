@@ -165,3 +165,50 @@ fn a_later_try_may_announce_more_than_an_earlier_one() {
     one_try(&mut guards, Evidence::Healthy, left(7, 9.0), at(2.0));
     assert_eq!(admit_all(&mut guards, at(2.0)).len(), 7);
 }
+
+/// Two tries leave at one second, and are answered with these hints at these times.
+fn after_two_answers(answers: [(Hints, f64); 2]) -> Guards {
+    let mut guards = settled();
+    let tickets = [(); 2].map(|()| guards.admit(at(1.0)).unwrap());
+    for (ticket, (hints, now)) in tickets.into_iter().zip(answers) {
+        guards.report(ticket, Evidence::Healthy, &hints, 0, at(now));
+    }
+    guards
+}
+
+#[test]
+fn a_spent_allowance_is_waited_for_as_long_as_the_last_answer_says() {
+    let mut guards = after_two_answers([(left(0, 2.0), 1.0), (left(0, 9.0), 1.0)]);
+    assert_eq!(guards.hold(at(5.0)), held(Guard::Allowance, 10.0));
+}
+
+#[test]
+fn a_slow_answer_that_comes_with_the_reset_tells_the_new_allowance() {
+    let mut guards = after_two_answers([(left(0, 9.0), 1.0), (left(5, 9.0), 10.0)]);
+    assert_eq!(admit_all(&mut guards, at(10.0)).len(), 5);
+}
+
+#[test]
+fn a_learned_rate_makes_up_for_a_lull_and_a_given_one_does_not() {
+    const BURST: f64 = 50.0;
+    let burst_after_a_lull = |rate: Option<&str>| {
+        // The upstream is a token bucket that refills at 200 a second.
+        let (mut guards, mut tokens, mut now) = (settled(), BURST, at(1.0));
+        while guards.learned_rate().is_none() {
+            assert!(now < at(60.0), "no rate was learned");
+            if let Ok(ticket) = guards.admit(now) {
+                let is_refused = tokens < 1.0;
+                tokens -= f64::from(!is_refused);
+                let evidence = if is_refused { Evidence::Throttled } else { Evidence::Healthy };
+                let hints =
+                    Hints { retry_after: is_refused.then(|| secs(1.0)), ..Hints::default() };
+                guards.report(ticket, evidence, &hints, 0, now);
+            }
+            (now, tokens) = (now + secs(0.0005), BURST.min(tokens + 0.1));
+        }
+        guards.set_rate(rate.map(|rate| rate.parse().unwrap()));
+        admit_all(&mut guards, now + secs(1.0)).len() as f64
+    };
+    assert!((BURST / 4.0..=BURST).contains(&burst_after_a_lull(None)));
+    assert_eq!(burst_after_a_lull(Some("1000/s")), 1.0);
+}

@@ -9,6 +9,7 @@ mod pacing;
 mod properties;
 mod resend;
 mod settings;
+mod starts;
 
 use std::time::Duration;
 

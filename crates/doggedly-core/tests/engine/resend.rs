@@ -86,9 +86,11 @@ fn a_refused_post_is_permanent_and_one_with_a_bad_answer_is_unsafe() {
 
 #[test]
 fn a_keyed_409_waits_for_the_first_try_to_finish() {
-    let ending = Script { work: keyed(), ..Script::new(&policy("jitter = 'none'")) }
-        .run([Failure::status(409)]);
-    assert_eq!((ending.reason, ending.waits), (None, vec![secs(1.0)]));
+    for (failure, wait) in [(Failure::status(409), 1.0), (Failure::of(Kind::Conflict), 0.01)] {
+        let ending =
+            Script { work: keyed(), ..Script::new(&policy("jitter = 'none'")) }.run([failure]);
+        assert_eq!((ending.reason, ending.waits), (None, vec![secs(wait)]));
+    }
 }
 
 #[test]

@@ -29,6 +29,8 @@ fn retry_after_is_read_in_every_form() {
         ("2", ms(2000)),
         (" 0 ", ms(0)),
         ("0.503", ms(503)),
+        ("1.000000000000", ms(1000)),
+        ("0.9999999991", ms(1000)),
         ("5, 7", ms(7000)),
         ("Sat, 02 Jan 2027 08:00:30 GMT", ms(30_000)),
         ("Saturday, 02-Jan-27 08:00:30 GMT", ms(30_000)),
@@ -97,6 +99,20 @@ fn resets_are_read_in_every_form() {
 }
 
 #[test]
+fn a_reset_that_has_passed_is_not_taken_for_a_span_of_decades() {
+    for value in ["1000000000", "1000000000000"] {
+        let headers = [("x-ratelimit-reset", value), ("x-ratelimit-remaining", "0")];
+        assert_eq!(read(429, &headers), Hints::default(), "{value}");
+    }
+}
+
+#[test]
+fn a_value_of_more_than_four_kilobytes_is_ignored() {
+    let asked = |width| read(503, &[("retry-after", &format!("{:0width$}", 2))]).retry_after;
+    assert_eq!([4096, 4097].map(asked), [ms(2000), None]);
+}
+
+#[test]
 fn the_limit_that_runs_out_first_is_kept() {
     let listed = r#""day";r=900;t=80000, "min";r=4;t=20, "bad";r=-1;t=1, "burst";r=4;t=1"#;
     assert_eq!(read(200, &[("RateLimit", listed)]).allowance, allowance(4, 20_000));
@@ -138,9 +154,13 @@ fn a_spent_quota_is_told_from_throttling() {
 }
 
 #[test]
-fn a_secondary_rate_limit_asks_for_a_minute() {
-    let hints = read(403, &[]).with_body(403, b"You have exceeded a secondary rate limit.");
-    assert_eq!(hints.retry_after, ms(60_000));
+fn a_secondary_rate_limit_that_names_no_time_asks_for_a_minute() {
+    let asked =
+        |headers, body: &str| read(403, headers).with_body(403, body.as_bytes()).retry_after;
+    let limited = "You have exceeded a secondary rate limit.";
+    assert_eq!(asked(&[], limited), ms(60_000));
+    assert_eq!(asked(&[("retry-after", "90")], limited), ms(90_000));
+    assert_eq!(asked(&[], "Forbidden"), None);
 }
 
 proptest! {

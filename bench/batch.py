@@ -1,24 +1,28 @@
-"""A durable batch beside curl, against nginx on loopback; then its other shapes and sizes."""
+"""A durable batch beside curl, against nginx on loopback; then its other shapes and sizes.
 
-import contextlib
+PARTS=small,large,shapes,save,tls,hosts,slow,bodies,million,failed,waiting runs only those parts.
+"""
+
+import functools
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.harness import DOGGEDLY, RELEASE, Table, curl, free_port, medians, nginx
+from bench.harness import DIRECT, DOGGEDLY, Table, curl, flaky, free_port, medians, nginx, parts
 
 SLOTS = "64"
 LARGE = 100_000
 HUGE = 1_000_000
+STATE = "results.jsonl.state"
 REFUSALS = "location /missing/ { return 404 'no'; } location /busy/ { return 409 'later'; }"
-DIRECT = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
 
 
 class Cost(NamedTuple):
@@ -26,27 +30,10 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def measure(command: list[str | Path], directory: Path, status: int = 0) -> Cost:
-    """Runs a command to its end, with its stdout in a file."""
-    with (directory / "stdout").open("wb") as out, tempfile.TemporaryFile() as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, cwd=directory, env=DIRECT, stdout=out, stderr=errors)
-        _, ended, usage = os.wait4(process.pid, 0)
-        elapsed = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(ended)
-        if process.returncode != status:
-            errors.seek(0)
-            raise RuntimeError(f"{command} exited {process.returncode}: {errors.read().decode()}")
-    return Cost(elapsed, usage.ru_maxrss / 1000)
-
-
-@contextlib.contextmanager
-def flaky(config: Mapping[str, object]) -> Iterator[str]:
-    """Yields the URL of a misbehaving server, which ends when its stdin closes."""
-    command = [str(RELEASE / "doggedly-flaky"), json.dumps(config)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        assert server.stdout is not None
-        yield server.stdout.readline().decode().strip()
+def finish(process: subprocess.Popen[bytes], start: float) -> Cost:
+    _, ended, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(ended)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1000)
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -56,149 +43,240 @@ def lines_of(path: Path) -> Iterator[str]:
 
 
 def count_lines(path: Path) -> int:
-    return sum(1 for _ in lines_of(path))
+    with path.open("rb") as file:
+        return sum(piece.count(b"\n") for piece in iter(lambda: file.read(1 << 20), b""))
 
 
 class Bench:
-    def __init__(self, home: Path, url: str) -> None:
-        self.home, self.url, self.out = home, url, home / "out"
+    """Runs the contenders, each in an empty directory."""
+
+    def __init__(self, home: Path, url: str, secure_url: str, served: Path) -> None:
+        self.home, self.url, self.secure_url, self.served = home, url, secure_url, served
+        self.table = Table("A durable batch, 64 in flight")
+        self.out = home / "out"
 
     def write(self, name: str, lines: Iterable[str]) -> Path:
         with (self.home / name).open("w", encoding="utf-8") as file:
             file.writelines(line + "\n" for line in lines)
         return self.home / name
 
-    def urls(self, jobs: int, path: str = "/items/") -> Path:
-        return self.write("urls.txt", (f"{self.url}{path}{job}" for job in range(jobs)))
+    def urls(self, jobs: int, start: str = "") -> Path:
+        start = start or f"{self.url}/items/"
+        return self.write("urls.txt", (f"{start}{job}" for job in range(jobs)))
 
-    def clean(self) -> Path:
+    def clean(self) -> None:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir()
         os.sync()  # One contender must not pay for writing back another's files.
-        return self.out
 
-    def batch(self, source: Path, *flags: str, status: int = 0) -> Cost:
-        command: list[str | Path] = [DOGGEDLY, "batch", source, "-o", "results.jsonl", *flags]
-        return measure(command, self.out, status)
+    def measure(self, *command: str | Path, status: int = 0, **variables: str) -> Cost:
+        """Runs a command to its end, with its stdout in a file."""
+        with (self.out / "stdout").open("wb") as out, tempfile.TemporaryFile() as errors:
+            env, start = DIRECT | variables, time.perf_counter()
+            run = subprocess.Popen(command, cwd=self.out, env=env, stdout=out, stderr=errors)
+            cost = finish(run, start)
+            if run.returncode != status:
+                errors.seek(0)
+                raise RuntimeError(f"{command} exited {run.returncode}: {errors.read().decode()}")
+        return cost
 
-    def fresh_batch(self, source: Path, jobs: int, *flags: str) -> Cost:
+    def batch(self, source: Path, *flags: str, status: int = 0, **variables: str) -> Cost:
+        command = (DOGGEDLY, "batch", source, "-o", "results.jsonl", *flags)
+        return self.measure(*command, status=status, **variables)
+
+    def fresh_batch(self, source: Path, jobs: int, *flags: str, **variables: str) -> Cost:
         self.clean()
-        cost = self.batch(source, *flags)
+        cost = self.batch(source, *flags, status=0, **variables)
         assert count_lines(self.out / "results.jsonl") == jobs
         return cost
 
-    def rate(self, source: Path, jobs: int, *flags: str, rounds: int = 3) -> float:
-        def once() -> float:
-            return jobs / self.fresh_batch(source, jobs, *flags).seconds
+    def ours(self, source: Path, jobs: int, *flags: str) -> Callable[[], float]:
+        return lambda: jobs / self.fresh_batch(source, jobs, *flags).seconds
 
-        return medians({"ours": once}, rounds)["ours"]
+    def curl(self, urls: Path, jobs: int, *flags: str, size: int = 250) -> Callable[[], float]:
+        config = self.write("curl.conf", (f'url = "{url}"' for url in lines_of(urls)))
+        command = (curl(), "-sS", "--fail", "--parallel", "--parallel-max", SLOTS, *flags)
 
-    def curl(self, config: Path, jobs: int, *flags: str) -> float:
-        command: list[str | Path] = [curl(), "-sS", "--fail", "--parallel", "--parallel-max", SLOTS]
-        cost = measure([*command, *flags, "-K", config], self.clean())
-        assert sum(path.stat().st_size for path in self.out.iterdir()) == 250 * jobs
+        def rate() -> float:
+            self.clean()
+            cost = self.measure(*command, "-K", config)
+            assert sum(file.stat().st_size for file in os.scandir(self.out)) == size * jobs
+            return jobs / cost.seconds
+
+        return rate
+
+    @functools.cached_property
+    def plain(self) -> float:
+        """The rate of plain GETs, by which other kinds of batch are measured."""
+        return medians({"ours": self.ours(self.urls(LARGE), LARGE)}, rounds=3)["ours"]
+
+
+def beside_curl(bench: Bench, jobs: int, rounds: int, targets: tuple[float, float | None]) -> None:
+    urls = bench.urls(jobs)
+    peers = {
+        "curl, a file per URL": bench.curl(urls, jobs, "--remote-name-all"),
+        "curl, one stream": bench.curl(urls, jobs),
+    }
+    rates = medians({"ours": bench.ours(urls, jobs), **peers}, rounds)
+    for peer, target in zip(peers, targets, strict=True):
+        bench.table.row(f"{jobs:,} GETs", rates["ours"], peer, rates[peer], "jobs/s", target)
+
+
+def shapes(bench: Bench) -> None:
+    urls, url, jobs = bench.urls(LARGE), bench.url, range(LARGE)
+    requests = ({"url": f"{url}/items/{job}", "headers": {"Accept": "text/csv"}} for job in jobs)
+    unnamed = bench.write("unnamed.jsonl", map(json.dumps, requests))
+    requests_with_ids = ({"id": job, "url": f"{url}/items/{job}"} for job in jobs)
+    named = bench.write("named.jsonl", map(json.dumps, requests_with_ids))
+    people = (f"{job},Zoë {job},Graz" for job in jobs)
+    rows = bench.write("rows.csv", itertools.chain(["id,name,city"], people))
+    post = ("--body", '{"amount": 5}')
+    template = ("--url", f"{url}/users/{{id}}?name={{name}}", "--id", "id")
+    cases = {
+        "unkeyed POSTs": bench.ours(urls, LARGE, *post),
+        "keyed POSTs": bench.ours(urls, LARGE, *post, "--idempotency-header", "Idempotency-Key"),
+        "with a token": bench.ours(urls, LARGE, "-H", "Authorization: Bearer an-example-token"),
+        "with --log": bench.ours(urls, LARGE, "--log", "log.jsonl"),
+        "with --expect": bench.ours(urls, LARGE, "--expect", "/data"),
+        "a CSV template": bench.ours(rows, LARGE, *template),
+        "JSON Lines with ids": bench.ours(named, LARGE),
+        "JSON Lines with headers and no ids": bench.ours(unnamed, LARGE),
+    }
+    rates = medians({"plain": bench.ours(urls, LARGE), **cases}, rounds=3)
+    for case in cases:
+        target = 0.33 if case == "unkeyed POSTs" else None
+        bench.table.row(case, rates[case], "our plain GETs", rates["plain"], "jobs/s", target)
+
+
+def save(bench: Bench) -> None:
+    jobs = 30_000
+    urls = bench.urls(jobs)
+
+    def files_alone() -> float:
+        bench.clean()
+        directory, start = os.open(bench.out, os.O_RDONLY), time.perf_counter()
+        for job in range(jobs):
+            file = os.open(f".{job}.part", os.O_CREAT | os.O_WRONLY, dir_fd=directory)
+            os.write(file, bytes(250))
+            os.close(file)
+            os.rename(f".{job}.part", f"{job}.json", src_dir_fd=directory, dst_dir_fd=directory)
+        os.close(directory)
+        return jobs / (time.perf_counter() - start)
+
+    peers = {
+        "curl, a file per URL": bench.curl(urls, jobs, "--remote-name-all"),
+        "writing and renaming alone": files_alone,
+    }
+    rates = medians({"ours": bench.ours(urls, jobs, "--save", "bodies"), **peers}, rounds=3)
+    for peer in peers:
+        bench.table.row("with --save", rates["ours"], peer, rates[peer], "jobs/s")
+
+
+def tls(bench: Bench) -> None:
+    urls = bench.urls(LARGE, f"{bench.secure_url}/items/")
+    trust = ("--cacert", str(bench.home / "cert.pem"))
+    contenders = {"ours": bench.ours(urls, LARGE, *trust), "curl": bench.curl(urls, LARGE, *trust)}
+    rates = medians(contenders, rounds=3)
+    bench.table.row("TLS and HTTP/2", rates["ours"], "curl, one stream", rates["curl"], "jobs/s")
+
+
+def hosts(bench: Bench) -> None:
+    """With nginx as the proxy, each name is a host with its own connection and needs no lookup."""
+    urls = bench.write("hosts.txt", (f"http://host{job}.test/" for job in range(LARGE)))
+    cost = bench.fresh_batch(urls, LARGE, HTTP_PROXY=bench.url)
+    theirs = bench.curl(urls, LARGE, "--proxy", bench.url, "-H", "Connection: close")()
+    peer = "curl, a connection each"
+    bench.table.row("100,000 hosts", LARGE / cost.seconds, peer, theirs, "jobs/s")
+    bench.table.limit("100,000 hosts, memory", cost.megabytes, "MB", 100)
+
+
+def slow(bench: Bench) -> None:
+    jobs, slots, latency = 20_000, 1000, 0.2
+    with flaky({"latency": latency, "log": False}) as url:
+        rate = bench.ours(bench.urls(jobs, f"{url}/job/"), jobs, "-c", str(slots))()
+    bench.table.row("1,000 in flight, 200 ms each", rate, "the ideal", slots / latency, "jobs/s")
+
+
+def bodies(bench: Bench) -> None:
+    jobs, size, chance = 500, 1_000_000, random.Random(1)
+    items = [
+        {"id": chance.randbytes(8).hex(), "price": chance.random(), "tags": ["new", "sale"]}
+        for _ in range(11_000)
+    ]
+    (bench.served / "large.json").write_text(json.dumps(items).ljust(size))
+    urls = bench.urls(jobs, f"{bench.url}/files/large.json?")
+    peaks = []
+
+    def kept() -> float:
+        cost = bench.fresh_batch(urls, jobs)
+        peaks.append(cost.megabytes)
         return jobs / cost.seconds
 
-    def beside_curl(self, table: Table, jobs: int, rounds: int) -> float:
-        urls = self.urls(jobs)
-        config = self.write("curl.conf", (f'url = "{url}"' for url in lines_of(urls)))
-        rates = medians(
-            {
-                "ours": lambda: self.rate(urls, jobs, "-c", SLOTS, rounds=1),
-                "files": lambda: self.curl(config, jobs, "--remote-name-all"),
-                "stream": lambda: self.curl(config, jobs),
-            },
-            rounds,
-        )
-        case = f"{jobs:,} GETs"
-        table.row(case, rates["ours"], "curl, a file per URL", rates["files"], "jobs/s", 3)
-        table.row(case, rates["ours"], "curl, one stream", rates["stream"], "jobs/s", 1)
-        return rates["ours"]
+    def disk_alone() -> float:
+        bench.clean()
+        command = f"dd if=/dev/zero of=zeros bs={size} count={jobs} conv=fsync"
+        return jobs / bench.measure(*command.split()).seconds
 
-    def shapes(self, table: Table, plain: float) -> None:
-        """Other kinds of batch, each beside the plain one."""
+    peers = {
+        "curl, one stream": bench.curl(urls, jobs, size=size),
+        "one synced copy on disk": disk_alone,
+    }
+    saved = bench.ours(urls, jobs, "--save", "bodies")
+    rates = medians({"kept": kept, "saved": saved, **peers}, rounds=3)
+    for peer in peers:
+        bench.table.row("1 MB bodies", rates["kept"], peer, rates[peer], "MB/s")
+    bench.table.limit("1 MB bodies, memory", max(peaks), "MB")
+    peer = "curl, one stream"
+    bench.table.row("1 MB bodies, with --save", rates["saved"], peer, rates[peer], "MB/s")
 
-        def row(case: str, rate: float, target: float | None = None) -> None:
-            table.row(case, rate, "our plain GETs", plain, "jobs/s", target)
 
-        urls = self.urls(LARGE)
-        post = ("--body", '{"amount": 5}')
-        row("unkeyed POSTs", self.rate(urls, LARGE, *post), 0.33)
-        row("keyed POSTs", self.rate(urls, LARGE, *post, "--idempotency-header", "Idempotency-Key"))
-        row("with --log", self.rate(urls, LARGE, "--log", "log.jsonl"))
-        row("with --expect", self.rate(urls, LARGE, "--expect", "/data"))
-        row("with --save", self.rate(urls, LARGE, "--save", "bodies"))
-        people = (f"{job},Zoë {job},Graz" for job in range(LARGE))
-        rows = self.write("rows.csv", itertools.chain(["id,name,city"], people))
-        template = f"{self.url}/users/{{id}}?name={{name}}"
-        row("a CSV template", self.rate(rows, LARGE, "--url", template, "--id", "id"))
+def million(bench: Bench) -> None:
+    table, plain, urls = bench.table, bench.plain, bench.urls(HUGE)
+    most = bench.fresh_batch(urls, HUGE - 1000, "--limit", str(HUGE - 1000))
+    table.limit("a million jobs, time", most.seconds * plain / LARGE, "x 100,000", 12)
+    table.limit("a million jobs, memory", most.megabytes, "MB", 100)
+    table.limit("resuming for the last 1,000", bench.batch(urls).seconds, "s")
+    assert count_lines(bench.out / "results.jsonl") == HUGE
+    for form in ("jsonl", "csv"):
+        export = bench.measure(DOGGEDLY, "export", "--state", STATE, "--format", form)
+        assert count_lines(bench.out / "stdout") == HUGE + (form == "csv")
+        table.limit(f"export of a million, {form}", export.seconds, "s")
 
-    def large_bodies(self, table: Table, files: Path) -> None:
-        (files / "large.json").write_text(json.dumps(["x" * 96] * 10_000))
-        jobs = 500
-        urls = self.urls(jobs, "/files/large.json?")
-        table.limit("1 MB bodies", self.rate(urls, jobs), "MB/s")
-        table.limit("1 MB bodies, with --save", self.rate(urls, jobs, "--save", "bodies"), "MB/s")
 
-    def other_transports(self, table: Table, plain: float, secure: str) -> None:
-        urls = self.write("tls.txt", (f"{secure}/items/{job}" for job in range(LARGE)))
-        config = self.write("curl.conf", (f'url = "{url}"' for url in lines_of(urls)))
-        trust = ("--cacert", str(self.home / "cert.pem"))
-        rates = medians(
-            {
-                "ours": lambda: self.rate(urls, LARGE, *trust, rounds=1),
-                "curl": lambda: self.curl(config, LARGE, *trust),
-            },
-            rounds=3,
-        )
-        table.row("TLS and HTTP/2", rates["ours"], "curl, one stream", rates["curl"], "jobs/s")
-        # With nginx as the proxy, each name is a host with its own connection and needs no lookup.
-        hosts = self.write("hosts.txt", (f"http://host{job}.test/" for job in range(LARGE)))
-        command: list[str | Path] = ["env", f"HTTP_PROXY={self.url}", DOGGEDLY, "batch", hosts]
-        cost = measure([*command, "-o", "results.jsonl"], self.clean())
-        table.row("100,000 hosts", LARGE / cost.seconds, "our plain GETs", plain, "jobs/s")
-        table.limit("100,000 hosts, memory", cost.megabytes, "MB", 100)
+def failed(bench: Bench) -> None:
+    table, plain, urls = bench.table, bench.plain, bench.urls(HUGE, f"{bench.url}/missing/")
+    bench.clean()
+    failing = bench.batch(urls, status=1)
+    table.limit("a million 404s, time", failing.seconds * plain / LARGE, "x 100,000")
+    table.limit("a million 404s, memory", failing.megabytes, "MB", 100)
+    listing = bench.measure(DOGGEDLY, "failed", "list", "--state", STATE)
+    assert count_lines(bench.out / "stdout") == HUGE
+    table.limit("failed list of a million", listing.seconds, "s")
+    retrying = bench.measure(DOGGEDLY, "failed", "retry", "--state", STATE)
+    table.limit("failed retry of a million", retrying.seconds, "s")
 
-    def slow_server(self, table: Table) -> None:
-        jobs, slots, latency = 20_000, 1000, 0.2
-        with flaky({"latency": latency, "log": False}) as url:
-            urls = self.write("slow.txt", (f"{url}/job/{job}" for job in range(jobs)))
-            rate = self.rate(urls, jobs, "-c", str(slots), rounds=1)
-        table.row("1,000 in flight, 200 ms each", rate, "the ideal", slots / latency, "jobs/s")
 
-    def million_waiting(self, table: Table) -> None:
-        """A conflict says nothing about the host's health, so every job gets its first try."""
-        patient = ["--statuses", "409", "--kind", "conflict.wait=1h"]
-        command: list[str | Path] = [DOGGEDLY, "batch", self.urls(HUGE, "/busy/"), *patient]
-        command += ["-o", "results.jsonl"]
-        run = subprocess.Popen(command, cwd=self.clean(), env=DIRECT, stderr=subprocess.PIPE)
-        assert run.stderr is not None
-        all_waited = any(f"{HUGE:,} waiting".encode() in line for line in run.stderr)
-        run.kill()
-        _, ended, usage = os.wait4(run.pid, 0)
-        run.returncode = os.waitstatus_to_exitcode(ended)
-        assert all_waited
-        table.limit("a million waiting, memory", usage.ru_maxrss / 1000, "MB", 100)
+def waiting(bench: Bench) -> None:
+    """A conflict says nothing about the host's health, so every job gets its first try."""
 
-    def million(self, table: Table, plain: float) -> None:
-        state = "results.jsonl.state"
-        urls = self.urls(HUGE)
-        self.clean()
-        most = self.batch(urls, "--limit", str(HUGE - 1000))
-        table.limit("a million jobs, time", most.seconds * plain / LARGE, "x 100,000", 12)
-        table.limit("a million jobs, memory", most.megabytes, "MB", 100)
-        table.limit("resuming for the last 1,000", self.batch(urls).seconds, "s")
-        assert count_lines(self.out / "results.jsonl") == HUGE
-        for form in ("jsonl", "csv"):
-            export = measure([DOGGEDLY, "export", "--state", state, "--format", form], self.out)
-            assert count_lines(self.out / "stdout") == HUGE + (form == "csv")
-            table.limit(f"export of a million, {form}", export.seconds, "s")
-        self.clean()
-        failing = self.batch(self.urls(HUGE, "/missing/"), status=1)
-        table.limit("a million 404s, memory", failing.megabytes, "MB", 100)
-        listing = measure([DOGGEDLY, "failed", "list", "--state", state], self.out)
-        assert count_lines(self.out / "stdout") == HUGE
-        table.limit("failed list of a million", listing.seconds, "s")
+    def until_all_wait(jobs: int) -> Cost:
+        urls = bench.urls(jobs, f"{bench.url}/busy/")
+        bench.clean()
+        command: list[str | Path] = [DOGGEDLY, "batch", urls, "-q", "-o", "results.jsonl"]
+        command += ["--statuses", "409", "--kind", "conflict.wait=1h", "--log", "-"]
+        start, tries = time.perf_counter(), 0
+        with subprocess.Popen(command, cwd=bench.out, env=DIRECT, stdout=subprocess.PIPE) as run:
+            assert run.stdout is not None
+            while tries < jobs:
+                records = os.read(run.stdout.fileno(), 1 << 20)
+                assert records, "the batch ended while its jobs should wait"
+                tries += records.count(b"\n")
+            run.kill()
+            return finish(run, start)
+
+    some, many = until_all_wait(LARGE), until_all_wait(HUGE)
+    bench.table.limit("a million waiting, time", many.seconds / some.seconds, "x 100,000", 12)
+    bench.table.limit("a million waiting, memory", many.megabytes, "MB", 100)
 
 
 def tls_listener(home: Path, port: int) -> str:
@@ -211,19 +289,29 @@ def tls_listener(home: Path, port: int) -> str:
         ssl_certificate {home}/cert.pem; ssl_certificate_key {home}/key.pem;"""
 
 
+PARTS: dict[str, Callable[[Bench], None]] = {
+    "small": functools.partial(beside_curl, jobs=1000, rounds=21, targets=(2, None)),
+    "large": functools.partial(beside_curl, jobs=LARGE, rounds=3, targets=(3, 1)),
+    "shapes": shapes,
+    "save": save,
+    "tls": tls,
+    "hosts": hosts,
+    "slow": slow,
+    "bodies": bodies,
+    "million": million,
+    "failed": failed,
+    "waiting": waiting,
+}
+
+
 def main() -> None:
+    chosen = parts(PARTS)
     with tempfile.TemporaryDirectory() as name:
         home, port = Path(name), free_port()
-        with nginx(tls_listener(home, port) + REFUSALS) as (url, files):
-            bench, table = Bench(home, url), Table("A durable batch, 64 in flight")
-            bench.beside_curl(table, 1000, rounds=21)
-            plain = bench.beside_curl(table, LARGE, rounds=5)
-            bench.shapes(table, plain)
-            bench.other_transports(table, plain, f"https://127.0.0.1:{port}")
-            bench.slow_server(table)
-            bench.large_bodies(table, files)
-            bench.million(table, plain)
-            bench.million_waiting(table)
+        with nginx(tls_listener(home, port) + REFUSALS) as (url, served):
+            bench = Bench(home, url, f"https://127.0.0.1:{port}", served)
+            for part in chosen:
+                part(bench)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,25 @@
-"""What the benchmarks share: the release build, nginx, curl 8, timing and the table."""
+"""What the benchmarks share: the release build, servers, curl 8, timing and the table."""
 
 import contextlib
+import json
 import os
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 DOGGEDLY = RELEASE / "doggedly"
 TOOLS = Path(os.environ["DOGGEDLY_TEST_TOOLS"])
+DIRECT = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+
+Part = TypeVar("Part")
 
 NGINX_CONF = """
 daemon off; worker_processes 1; worker_rlimit_nofile 16384; pid nginx.pid; error_log error.log;
@@ -31,6 +37,14 @@ http {{
     }}
 }}
 """
+
+
+def parts(known: Mapping[str, Part]) -> list[Part]:
+    """Those that the variable PARTS names, with commas between them, or else all."""
+    names = os.environ.get("PARTS", ",".join(known)).split(",")
+    if unknown := set(names) - set(known):
+        sys.exit(f"PARTS: no part named {', '.join(unknown)}; there are: {', '.join(known)}")
+    return [known[name] for name in names]
 
 
 def free_port() -> int:
@@ -66,6 +80,15 @@ def nginx(extra: str = "") -> Iterator[tuple[str, Path]]:
                 yield f"http://127.0.0.1:{port}", files
             finally:
                 server.terminate()
+
+
+@contextlib.contextmanager
+def flaky(config: Mapping[str, object]) -> Iterator[str]:
+    """Yields the URL of a misbehaving server, which ends when its stdin closes."""
+    command = [str(RELEASE / "doggedly-flaky"), json.dumps(config)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        assert server.stdout is not None
+        yield server.stdout.readline().decode().strip()
 
 
 def curl() -> str:

@@ -12,8 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from bench.batch import DIRECT, flaky
-from bench.harness import DOGGEDLY, Table
+from bench.harness import DIRECT, DOGGEDLY, Table, flaky
 
 SLOTS = 64
 POST_EVERY = 10

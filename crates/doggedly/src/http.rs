@@ -6,6 +6,7 @@ use http::header::{HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
 
 use crate::classify::{DynError, find};
+pub use crate::transport::{Stage, transport_failure};
 use crate::{Failure, Hints, Kind, Sent, Work, engine};
 
 /// A request extension that says whether this very request is safe to send twice, whatever its

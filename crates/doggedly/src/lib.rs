@@ -42,6 +42,8 @@ pub mod shared;
 pub mod testing;
 #[cfg(feature = "tower")]
 pub mod tower;
+#[cfg(feature = "http")]
+mod transport;
 mod upstream;
 
 pub use classify::{AnyError, classify};

@@ -5,6 +5,7 @@ use std::io;
 use doggedly_core::{Failure, Kind, Sent};
 
 use crate::client::direct::{self, AnyError};
+use crate::client::root_cause;
 
 /// Why a try brought no result.
 pub(super) enum Setback {
@@ -38,11 +39,7 @@ impl Setback {
             Self::TimedOut => {
                 (Failure::of(Kind::ReadTimeout), "no whole answer came in time".into())
             }
-            Self::Transport(error) => {
-                // The outer errors name the library's layers; the innermost names the cause.
-                let cause = direct::causes(&*error).last().map(ToString::to_string);
-                (direct::failure(&error), cause.unwrap_or_default())
-            }
+            Self::Transport(error) => (direct::failure(&error), root_cause(&*error)),
         };
         Ok(Refusal { failure, why, body: Vec::new() })
     }

@@ -11,7 +11,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use doggedly_core::{Failure, Kind, Sent};
+use doggedly::http::{Stage, transport_failure};
+use doggedly_core::Failure;
 use http::header::{ACCEPT, HOST, USER_AGENT};
 use http::uri::Scheme;
 use http::{HeaderValue, Request, Response, Uri};
@@ -21,7 +22,6 @@ use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::AlertDescription;
 use tower_http::decompression::Decompression;
 use tower_service::Service;
 
@@ -102,52 +102,15 @@ impl Service<Uri> for Connector {
     }
 }
 
-/// An error and its causes. `io::Error` hides the error that it wraps from `source`.
-pub fn causes<'e>(
-    error: &'e (dyn Error + 'static),
-) -> impl Iterator<Item = &'e (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| {
-        match error.downcast_ref().and_then(io::Error::get_ref) {
-            Some(wrapped) => Some(wrapped),
-            None => error.source(),
-        }
-    })
-}
-
 /// What an error of either client shows.
 pub fn failure(error: &AnyError) -> Failure {
     if let Some(error) = error.downcast_ref() {
         return doggedly::reqwest::failure(error);
     }
-    let io_kind_is = |kind| {
-        causes(&**error)
-            .filter_map(|cause| cause.downcast_ref())
-            .any(|io: &io::Error| io.kind() == kind)
+    let stage = match error.downcast_ref::<legacy::Error>() {
+        Some(error) if error.is_connect() => Stage::Connecting,
+        Some(_) => Stage::Sending,
+        None => Stage::Reading,
     };
-    let tls = causes(&**error).find_map(|cause| cause.downcast_ref::<rustls::Error>());
-    let from_hyper =
-        causes(&**error).find(|cause| cause.is::<hyper::Error>()).map(doggedly::classify);
-    match (error.downcast_ref::<legacy::Error>(), tls) {
-        (Some(sending), _) if sending.is_connect() => Failure::of(match tls {
-            Some(rustls::Error::AlertReceived(AlertDescription::InternalError)) => Kind::Connection,
-            Some(_) => Kind::Tls,
-            None if io_kind_is(io::ErrorKind::TimedOut) => Kind::ConnectTimeout,
-            None => Kind::Connection,
-        })
-        .with_sent(Sent::No),
-        // TLS 1.3 asks for a client's certificate only after the handshake seems done.
-        (Some(_), Some(rustls::Error::AlertReceived(AlertDescription::CertificateRequired))) => {
-            Failure::of(Kind::Tls).with_sent(Sent::Maybe)
-        }
-        (Some(_), _) => from_hyper.unwrap_or(Failure::of(Kind::Connection)),
-        // The rest come from reading the body: the transport's own, or else the decompressor's.
-        (None, _) => {
-            let unpacking = if io_kind_is(io::ErrorKind::UnexpectedEof) {
-                Kind::Connection
-            } else {
-                Kind::Malformed
-            };
-            from_hyper.unwrap_or(Failure::of(unpacking)).with_sent(Sent::Yes)
-        }
-    }
+    transport_failure(stage, &**error)
 }

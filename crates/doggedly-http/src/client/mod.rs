@@ -16,3 +16,8 @@ pub(crate) use options::IDLE_TIMEOUT;
 pub use options::{ClientError, ClientOptions, Via};
 pub use tls::Tls;
 pub use variables::{VariableError, Variables};
+
+/// What went wrong, in the innermost error's words. The outer ones name the library's layers.
+pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

@@ -1,8 +1,7 @@
 //! What a `reqwest::Error` shows.
 
-use std::io::{self, ErrorKind};
-
-use crate::classify::{DynError, chain, find};
+use crate::classify::DynError;
+use crate::transport::{Stage, is_cut, is_tls_refusal, says, transport_failure};
 use crate::{Failure, Kind, Sent};
 
 /// Describes an error from sending one request or from reading its answer.
@@ -13,55 +12,27 @@ pub fn failure(error: &reqwest::Error) -> Failure {
     if let Some(status) = error.status() {
         return Failure::status(status.as_u16());
     }
-    // The predicates overlap, so their order matters.
-    if error.is_connect() || error.is_dns() {
-        return Failure::of(connect_kind(error)).with_sent(Sent::No);
-    }
-    if error.is_builder() {
-        return Failure::of(Kind::BadRequest).with_sent(Sent::No);
-    }
-    let transport = chain(error).find_map(crate::http::recognise);
-    if error.is_request() {
-        return match transport {
-            _ if error.is_timeout() => Failure::of(Kind::ReadTimeout),
-            // TLS 1.3 refuses a client's certificate only after the handshake seems done.
-            _ if says(error, &["certificate"]) => Failure::of(Kind::Tls).with_sent(Sent::Maybe),
-            Some(failure) => failure,
-            None => Failure::of(Kind::Connection),
-        };
-    }
-    // A cut body and bad JSON are both decoding errors; only the first has the transport beneath.
-    let ended_early =
-        find(error).is_some_and(|io: &io::Error| io.kind() == ErrorKind::UnexpectedEof);
-    let kind = match () {
-        () if error.is_timeout() => Kind::ReadTimeout,
-        () if transport.is_some() || ended_early => Kind::Connection,
-        () if error.is_decode() || error.is_redirect() => Kind::Malformed,
-        () => Kind::Other,
-    };
-    Failure::of(kind).with_sent(Sent::Yes)
-}
-
-fn connect_kind(error: &reqwest::Error) -> Kind {
     // The types of these errors are private to reqwest and hyper-util.
     const LOGIN_REFUSED: &[&str] = &["proxy authorization required", "credentials not accepted"];
-    // rustls reports whatever it rejects as invalid data; a cut handshake has another kind.
-    let mut io = chain(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
-    let rejected = io.any(|io| io.kind() == ErrorKind::InvalidData);
-    match () {
-        () if says(error, LOGIN_REFUSED) => Kind::ProxyAuth,
-        () if says(error, &["certificate"]) => Kind::Tls,
-        () if rejected && !says(error, &["internalerror"]) => Kind::Tls,
-        () if error.proxy_url().is_some() => Kind::Proxy,
-        () if error.is_timeout() => Kind::ConnectTimeout,
-        () => Kind::Connection,
+    let unsent = |kind| Failure::of(kind).with_sent(Sent::No);
+    // The predicates overlap, so their order matters.
+    let stage = match () {
+        () if error.is_connect() || error.is_dns() => Stage::Connecting,
+        () if error.is_builder() => return unsent(Kind::BadRequest),
+        () if error.is_request() => Stage::Sending,
+        () => Stage::Reading,
+    };
+    match stage {
+        Stage::Connecting if says(error, LOGIN_REFUSED) => unsent(Kind::ProxyAuth),
+        Stage::Connecting if error.proxy_url().is_some() && !is_tls_refusal(error) => {
+            unsent(Kind::Proxy)
+        }
+        _ if error.is_timeout() => stage.timeout(),
+        Stage::Reading if !(error.is_decode() || error.is_redirect() || is_cut(error)) => {
+            Failure::of(Kind::Other).with_sent(Sent::Yes)
+        }
+        _ => transport_failure(stage, error),
     }
-}
-
-/// Whether the root cause says one of these. The messages above it hold URLs, which may say anything.
-fn says(error: &DynError, phrases: &[&str]) -> bool {
-    let root = chain(error).skip(1).last().map(|cause| cause.to_string().to_ascii_lowercase());
-    root.is_some_and(|message| phrases.iter().any(|phrase| message.contains(phrase)))
 }
 
 pub(crate) fn recognise(error: &DynError) -> Option<Failure> {

@@ -5,7 +5,7 @@
 //! a change. A row without a twin may change its headers freely. Since a twin may come at the very
 //! end of the input, rows that could have one wait in a temporary file until then.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 
@@ -17,13 +17,14 @@ use super::LoadError;
 pub(super) struct TwinLoader {
     loader: Loader,
     waiting: Option<BufWriter<File>>,
-    /// For each request that a row without an id adds headers to: those headers, or None if rows differ.
-    headers: HashMap<u64, Option<u64>>,
+    /// The headers of the first row that waits. Until another's differ, there can be no twins.
+    first_headers: Option<u64>,
+    headers_differ: bool,
 }
 
 impl TwinLoader {
     pub fn new(loader: Loader) -> Self {
-        Self { loader, waiting: None, headers: HashMap::new() }
+        Self { loader, waiting: None, first_headers: None, headers_differ: false }
     }
 
     /// `headers` is the digest of the row's own, if rows of its sort can have any.
@@ -35,30 +36,19 @@ impl TwinLoader {
             (none, _) => none.insert(BufWriter::new(tempfile::tempfile().map_err(explain)?)),
         };
         let headers = headers.unwrap_or(0);
-        if headers != 0 {
-            let shared = self.headers.entry(job.fingerprint).or_insert(Some(headers));
-            shared.take_if(|shared| *shared != headers);
-        }
+        self.headers_differ |= job.derived && *self.first_headers.get_or_insert(headers) != headers;
         write(waiting, job, headers).map_err(explain)
     }
 
     pub fn commit(self) -> Result<Loaded, LoadError> {
-        let Self { mut loader, waiting, mut headers } = self;
+        let Self { mut loader, waiting, headers_differ, .. } = self;
         let Some(waiting) = waiting else {
             return Ok(loader.commit()?);
         };
         let file = waiting.into_inner().map_err(|error| explain(error.into_error()))?;
-        // A row with no headers at all is a twin too. It is left out above to save memory.
-        if !headers.is_empty() {
-            replay(&file, |job, own| {
-                if job.derived && own == 0 {
-                    headers.entry(job.fingerprint).and_modify(|shared| *shared = None);
-                }
-                Ok(())
-            })?;
-        }
+        let twins = if headers_differ { twins(&file)? } else { HashSet::new() };
         let added = replay(&file, |mut job, own| {
-            if job.derived && headers.get(&job.fingerprint) == Some(&None) {
+            if job.derived && twins.contains(&job.fingerprint) {
                 job.fingerprint ^= !own;
             }
             loader.add(job)
@@ -76,6 +66,18 @@ impl TwinLoader {
         }
         Ok(loaded?)
     }
+}
+
+/// The fingerprints that rows with different headers share.
+fn twins(file: &File) -> Result<HashSet<u64>, StoreError> {
+    let mut rows = Vec::new();
+    replay(file, |job, headers| {
+        rows.extend(job.derived.then_some((job.fingerprint, headers)));
+        Ok(())
+    })?;
+    rows.sort_unstable();
+    rows.dedup();
+    Ok(rows.chunk_by(|a, b| a.0 == b.0).filter(|alike| alike.len() > 1).map(|it| it[0].0).collect())
 }
 
 fn write(file: &mut impl Write, job: NewJob, headers: u64) -> io::Result<()> {

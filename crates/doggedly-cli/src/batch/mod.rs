@@ -27,6 +27,7 @@ use self::ending::Ending;
 use self::loading::Unloaded;
 use self::output::Output;
 use self::places::{Places, Results};
+use crate::common::files::is_named_file;
 use crate::common::progress::say;
 use crate::common::{self, Signals, exit};
 
@@ -61,14 +62,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     args.halts.summary.check()?;
     let log = args.halts.log.open()?;
 
-    let open_pool = |path| {
-        crate::proxies::open_pool(
-            path,
-            &client,
-            places.state_file().map(|path| &**path),
-            log.clone(),
-        )
-    };
+    let open_pool =
+        |path| crate::proxies::open_pool(path, &client, places.state_file(), log.clone());
     let pool = args.requests.proxies.as_deref().map(open_pool).transpose()?;
     let save = args.answers.save.as_deref().map(SaveDir::create).transpose()?;
     let batch = match loading::load(input, &plan, &places, save.as_ref(), args.fresh) {
@@ -126,7 +121,7 @@ fn begin_reading(
 ) -> Result<Input<'static>, InputError> {
     let encoding = args.requests.encoding;
     // Workers on a shared state must agree on jobs, not on bytes.
-    let digested = places::is_named_file(&args.input) && places.state_file().is_some();
+    let digested = is_named_file(&args.input) && places.state_file().is_some();
     let digest = digested.then(|| batch::digest(&args.input, encoding, plan)).transpose()?;
     let reader = Reader::new(source, &args.input, encoding, plan)?;
     if let Some(line) = reader.header_below_title() {

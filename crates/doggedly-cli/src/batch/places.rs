@@ -1,14 +1,14 @@
 //! Where a batch reads, writes its results and keeps its state.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, IsTerminal, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use doggedly_queue::Location;
 
 use super::Args;
+use crate::common::files::{is_named_file, is_stream, refuse_overlap};
 use crate::common::state::{locate, state_beside};
 use crate::common::words::quoted;
 
@@ -56,37 +56,20 @@ impl Places {
             .filter(|_| named_input && matches!(state, Location::Postgres(_)));
         let name = args.name.clone().or(stem.map(|stem| stem.to_string_lossy().into_owned()));
         let places = Self { results, state, name: name.unwrap_or_else(|| DEFAULT_NAME.to_owned()) };
-        places.refuse_overlap(args)?;
+        let results = if let Results::File(path) = &places.results { Some(&**path) } else { None };
+        refuse_overlap(&[
+            ("the input", Some(&args.input)),
+            ("the results", results),
+            ("the state", places.state_file()),
+            ("--proxies", args.requests.proxies.as_deref()),
+            ("--log", args.halts.log.log.as_deref()),
+            ("--summary", args.halts.summary.summary.as_deref()),
+        ])?;
         Ok(places)
     }
 
-    pub fn state_file(&self) -> Option<&PathBuf> {
+    pub fn state_file(&self) -> Option<&Path> {
         if let Location::File(path) = &self.state { Some(path) } else { None }
-    }
-
-    /// One file in two roles would be overwritten by one of them.
-    fn refuse_overlap(&self, args: &Args) -> anyhow::Result<()> {
-        let roles = [
-            ("the input", Some(&args.input)),
-            (
-                "the results",
-                if let Results::File(path) = &self.results { Some(path) } else { None },
-            ),
-            ("the state", self.state_file()),
-            ("--proxies", args.requests.proxies.as_ref()),
-            ("--log", args.halts.log.log.as_ref()),
-            ("--summary", args.halts.summary.summary.as_ref()),
-        ];
-        let files = roles.into_iter().filter_map(|(role, path)| Some((role, path?)));
-        let files: Vec<_> = files.filter(|(_, path)| is_named_file(path)).collect();
-        for (index, (role, path)) in files.iter().enumerate() {
-            if let Some((earlier, _)) =
-                files[..index].iter().find(|(_, other)| same_file(path, other))
-            {
-                bail!("{} is both {earlier} and {role}; give each its own file", path.display());
-            }
-        }
-        Ok(())
     }
 
     /// The flags with which `failed` and `export` find this batch, if it is kept.
@@ -121,21 +104,4 @@ pub fn open_input(input: &Path) -> anyhow::Result<Box<dyn Read>> {
         );
     }
     Ok(Box::new(File::open(input).with_context(|| format!("cannot read {}", input.display()))?))
-}
-
-pub fn is_named_file(path: &Path) -> bool {
-    path != "-" && !is_stream(path)
-}
-
-fn is_stream(path: &Path) -> bool {
-    let descriptor = path.starts_with("/dev/fd")
-        || ["/dev/stdin", "/dev/stdout", "/dev/stderr"].iter().any(|name| path == *name);
-    descriptor || fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
-}
-
-fn same_file(left: &Path, right: &Path) -> bool {
-    match (fs::metadata(left), fs::metadata(right)) {
-        (Ok(left), Ok(right)) => (left.dev(), left.ino()) == (right.dev(), right.ino()),
-        _ => std::path::absolute(left).ok() == std::path::absolute(right).ok(),
-    }
 }

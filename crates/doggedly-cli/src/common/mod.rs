@@ -1,6 +1,7 @@
 //! What the commands share: flags, exit statuses, signals and output.
 
 pub mod exit;
+pub mod files;
 mod http;
 mod outputs;
 mod policy;

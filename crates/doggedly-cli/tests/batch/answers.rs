@@ -106,6 +106,23 @@ fn saved_files_are_whole_distinct_and_inside_their_directory() {
 }
 
 #[test]
+fn a_saved_file_is_named_after_its_type() {
+    let server = Server::start();
+    let types = [
+        ("a", "image/gif"),
+        ("b", "Text/CSV ; charset=utf-8"),
+        ("c", "application/vnd.api+json"),
+        ("d", "unheard/of"),
+    ];
+    let replies = types.map(|(id, name)| (id, Reply::ok("body").header("content-type", name)));
+    let workspace = answering(&server, replies.into());
+    workspace.batch("in.jsonl --save out").exits(0);
+    let mut files = workspace.files("out");
+    files.sort();
+    assert_eq!(files, ["a.gif", "b.csv", "c.json", "d.bin"]);
+}
+
+#[test]
 fn another_batch_does_not_overwrite_saved_files_unasked() {
     let server = Server::start();
     let workspace = answering(&server, vec![("logo", Reply::ok("first"))]);

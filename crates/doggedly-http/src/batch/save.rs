@@ -6,27 +6,12 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use http::HeaderValue;
+use mime2ext::mime2ext;
 use url::Url;
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Leaves room for a hash and an extension in the 255 bytes that file systems allow.
 const LONGEST_STEM: usize = 200;
-
-/// The extension for a type that contains this word, where the URL has none.
-const EXTENSIONS: [(&str, &str); 12] = [
-    ("json", "json"),
-    ("html", "html"),
-    ("/csv", "csv"),
-    ("/svg", "svg"),
-    ("/xml", "xml"),
-    ("+xml", "xml"),
-    ("/pdf", "pdf"),
-    ("/zip", "zip"),
-    ("/png", "png"),
-    ("/jpeg", "jpg"),
-    ("/webp", "webp"),
-    ("text/", "txt"),
-];
 
 /// The directory that bodies are saved in. A file's name is its job's id and an extension.
 pub struct SaveDir {
@@ -127,13 +112,10 @@ fn extension<'a>(url: &'a Url, content_type: Option<&HeaderValue>) -> &'a str {
             && extension.chars().all(|c| c.is_ascii_alphanumeric())
             && extension.contains(|c: char| c.is_ascii_alphabetic())
     });
-    let by_type = || {
-        EXTENSIONS
-            .iter()
-            .find(|(word, _)| content_type.contains(word))
-            .map(|(_, extension)| *extension)
-    };
-    in_url.or_else(by_type).unwrap_or("bin")
+    // An API's own type, such as `application/vnd.api+json`, names its syntax last.
+    let essence = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    let syntax = || ["json", "xml"].into_iter().find(|syntax| essence.ends_with(syntax));
+    in_url.or_else(|| mime2ext(&essence)).or_else(syntax).unwrap_or("bin")
 }
 
 fn explain(path: &Path, error: &io::Error) -> io::Error {

@@ -8,15 +8,19 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use tokio::time::timeout;
 use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::classify::DynError;
-use crate::driver::{Detail, Run, async_now};
+use crate::driver::{Detail, First, Run, async_now};
 use crate::error::Last;
 pub use crate::http::Idempotent;
-use crate::{Error, Failure, GaveUp, Hints, Kind, Origins, Policy, Sent, Upstream, Work, engine};
+use crate::{
+    Error, Failure, GaveUp, Hints, Kind, Origins, Policy, Reason, Sent, Upstream, Work, engine,
+};
 
 /// The error type of tower's own middleware.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -38,7 +42,8 @@ impl RetryLayer<Http> {
     /// statuses, `Retry-After`, and guards for each origin.
     ///
     /// A call that ends on a status gives that response, with a [`GaveUp`] in its extensions.
-    /// Bodies are left unread, and `read_timeout` is the time until the response's head. Put a layer that follows redirects outside this one.
+    /// Bodies are left unread, and `read_timeout` is the time until the response's head. Put a
+    /// layer that follows redirects outside this one.
     #[track_caller]
     pub fn http(policy: Policy) -> Self {
         RetryLayer::new(policy, Http(Arc::default()))
@@ -118,7 +123,7 @@ where
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         // A service that fails to get ready is done for.
         self.inner.poll_ready(context).map_err(|error| {
-            let reason = crate::Reason::Permanent;
+            let reason = Reason::Permanent;
             ending(
                 GaveUp { reason, kind: None, attempts: 0, binds_outer: false },
                 Some(error.into()),
@@ -126,76 +131,131 @@ where
         })
     }
 
-    fn call(&mut self, mut request: Request) -> Self::Future {
+    fn call(&mut self, request: Request) -> Self::Future {
         // The instance that was found ready goes with the request; a clone would not be ready.
         let unready = self.inner.clone();
         let mut service = std::mem::replace(&mut self.inner, unready);
         let layer = Arc::clone(&self.layer);
+        if !P::IS_BLIND {
+            return Box::pin(layer.send(service, request, None));
+        }
         Box::pin(async move {
-            let RetryLayer { policy, upstream, protocol, .. } = &*layer;
-            let by_origin = if upstream.is_none() { protocol.upstream(&request) } else { None };
-            let (endpoint, work) = protocol.prepare(policy, &mut request);
-            let mut run = Run::new(policy, upstream.as_ref().or(by_origin.as_ref()), &endpoint);
-            if let Some(work) = work {
-                run.set_work(work);
+            let (upstream, mut made) = (layer.upstream.as_ref(), None);
+            if let Some(mut first) = First::start(&layer.policy, upstream, async_now) {
+                let response = first.block_on(|| service.call(request.clone()));
+                made = match first.attempt(response).await {
+                    Some(Ok(response)) if first.succeeded(upstream) => return Ok(response),
+                    result => Some((first, Tried::from(result))),
+                };
             }
-            let mut last = None;
-            loop {
+            // Boxed apart, so that a success pays for none of its state.
+            Box::pin(layer.send(service, request, made)).await
+        })
+    }
+}
+
+/// How a try ended.
+enum Tried<Response> {
+    Answered(Response),
+    Failed(BoxError),
+    /// The service failed to get ready, and so is done for.
+    Broken(BoxError),
+    Cut(Sent),
+}
+
+impl<Response, E: Into<BoxError>> From<Option<Result<Response, E>>> for Tried<Response> {
+    fn from(result: Option<Result<Response, E>>) -> Self {
+        match result {
+            Some(Ok(response)) => Tried::Answered(response),
+            Some(Err(error)) => Tried::Failed(error.into()),
+            None => Tried::Cut(Sent::Maybe),
+        }
+    }
+}
+
+impl<P> RetryLayer<P> {
+    /// Makes the tries of a request, after any that was `made` the short way.
+    async fn send<S, Request: Clone>(
+        self: Arc<Self>,
+        mut service: S,
+        mut request: Request,
+        made: Option<(First, Tried<S::Response>)>,
+    ) -> Result<S::Response, Error<BoxError>>
+    where
+        S: Service<Request, Error: Into<BoxError>>,
+        P: Protocol<Request, S::Response>,
+    {
+        let RetryLayer { policy, upstream, protocol, .. } = &*self;
+        let by_origin = if upstream.is_none() { protocol.upstream(&request) } else { None };
+        let (endpoint, work) = protocol.prepare(policy, &mut request);
+        let silence = work.map(|work| policy.read_timeout(work));
+        let mut run = Run::new(policy, upstream.as_ref().or(by_origin.as_ref()), &endpoint);
+        work.into_iter().for_each(|work| run.set_work(work));
+        let mut made = made.map(|(first, tried)| {
+            run.resume(first);
+            tried
+        });
+        let mut last = None;
+        loop {
+            let tried = if let Some(tried) = made.take() {
+                tried
+            } else {
                 if let Err(gave_up) = run.ready().await {
                     return Err(ending(gave_up, last));
                 }
-                if let Some(work) = work {
-                    run.expose(work);
+                work.into_iter().for_each(|work| run.expose(work));
+                try_once(&mut run, &mut service, request.clone(), silence).await
+            };
+            let (failure, response, error) = match tried {
+                Tried::Answered(response) => match protocol.judge(policy, &response) {
+                    Ok(hints) => {
+                        run.succeeded(&hints, async_now);
+                        return Ok(response);
+                    }
+                    Err(failure) => (failure, Some(response), None),
+                },
+                Tried::Failed(error) => (self.read(&error), None, Some(error)),
+                Tried::Broken(error) => {
+                    (self.read(&error).with_sent(Sent::No).with_wanted(false), None, Some(error))
                 }
-                let (is_first, copy, mut sent) =
-                    (run.call.attempts() == 1, request.clone(), Sent::No);
-                let mut is_broken = false;
-                let attempt = async {
-                    if !is_first {
-                        let readiness = poll_fn(|context| service.poll_ready(context)).await;
-                        readiness.map_err(Into::into).inspect_err(|_| is_broken = true)?;
-                    }
-                    sent = Sent::Maybe;
-                    let response = service.call(copy);
-                    match work.map(|work| policy.read_timeout(work)) {
-                        Some(silence) => tokio::time::timeout(silence, response).await?,
-                        None => response.await,
-                    }
-                    .map_err(Into::into)
-                };
-                let (failure, response, error) = match run.attempt(attempt).await {
-                    Some(Ok(response)) => match protocol.judge(policy, &response) {
-                        Ok(hints) => {
-                            run.succeeded(&hints, async_now);
-                            return Ok(response);
-                        }
-                        Err(failure) => (failure, Some(response), None),
-                    },
-                    Some(Err(error)) if is_broken => (
-                        layer.read(&error).with_sent(Sent::No).with_wanted(false),
-                        None,
-                        Some(error),
-                    ),
-                    Some(Err(error)) => (layer.read(&error), None, Some(error)),
-                    None => (Failure::of(Kind::ReadTimeout).with_sent(sent), None, None),
-                };
-                let detail = Detail::of(error.as_deref().map(|error| error as &DynError));
-                let verdict = run.failed(failure, detail, async_now());
-                // An earlier refusal would suggest that nothing was done.
-                last.take_if(|_| verdict.is_err_and(|it| it.reason == crate::Reason::Unsafe));
-                last = error
-                    .or(failure.http_status().map(|status| LastStatus(status).into()))
-                    .or(last);
-                match (verdict, response) {
-                    (Ok(_), _) => {}
-                    (Err(gave_up), Some(response)) => {
-                        return Ok(protocol.explain(response, gave_up));
-                    }
-                    (Err(gave_up), None) => return Err(ending(gave_up, last)),
-                }
+                Tried::Cut(sent) => (Failure::of(Kind::ReadTimeout).with_sent(sent), None, None),
+            };
+            let detail = Detail::of(error.as_deref().map(|error| error as &DynError));
+            let verdict = run.failed(failure, detail, async_now());
+            // An earlier refusal would suggest that nothing was done.
+            last.take_if(|_| verdict.is_err_and(|it| it.reason == Reason::Unsafe));
+            last = error.or(failure.http_status().map(|status| LastStatus(status).into())).or(last);
+            match (verdict, response) {
+                (Ok(_), _) => {}
+                (Err(gave_up), Some(response)) => return Ok(protocol.explain(response, gave_up)),
+                (Err(gave_up), None) => return Err(ending(gave_up, last)),
             }
-        })
+        }
     }
+}
+
+/// `silence` is the longest wait for the response.
+async fn try_once<S: Service<Request, Error: Into<BoxError>>, Request>(
+    run: &mut Run<'_>,
+    service: &mut S,
+    request: Request,
+    silence: Option<Duration>,
+) -> Tried<S::Response> {
+    let (is_first, mut sent) = (run.call.attempts() == 1, Sent::No);
+    let attempt = async {
+        if !is_first && let Err(error) = poll_fn(|context| service.poll_ready(context)).await {
+            return Tried::Broken(error.into());
+        }
+        sent = Sent::Maybe;
+        let response = service.call(request);
+        match silence {
+            Some(silence) => timeout(silence, response)
+                .await
+                .map_or_else(|elapsed| Tried::Failed(elapsed.into()), |end| Some(end).into()),
+            None => Some(response.await).into(),
+        }
+    };
+    run.attempt(attempt).await.unwrap_or(Tried::Cut(sent))
 }
 
 /// The last error of a call whose last response was released for a retry that never finished.
@@ -230,6 +290,9 @@ mod sealed {
 
     /// What the layer can see in requests and responses.
     pub trait Protocol<Request, Response> {
+        /// Whether it sees nothing in either, so that a first try can go the short way.
+        const IS_BLIND: bool = false;
+
         fn upstream(&self, _: &Request) -> Option<Upstream> {
             None
         }
@@ -253,7 +316,9 @@ mod sealed {
     }
 }
 
-impl<Request, Response> Protocol<Request, Response> for Plain {}
+impl<Request, Response> Protocol<Request, Response> for Plain {
+    const IS_BLIND: bool = true;
+}
 
 impl<A, B> Protocol<http::Request<A>, http::Response<B>> for Http {
     fn upstream(&self, request: &http::Request<A>) -> Option<Upstream> {

@@ -3,6 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+#[cfg(any(feature = "tower", feature = "reqwest-middleware"))]
+use std::{future::poll_fn, pin::pin};
 
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep};
@@ -112,15 +114,15 @@ impl Run<'_> {
     /// [`poll_ready`](Self::poll_ready) for drivers that are `async fn`s.
     #[cfg(any(feature = "tower", feature = "reqwest-middleware"))]
     pub async fn ready(&mut self) -> Result<(), GaveUp> {
-        let mut timer = std::pin::pin!(Timer::default());
-        std::future::poll_fn(|context| self.poll_ready(timer.as_mut(), context)).await
+        let mut timer = pin!(Timer::default());
+        poll_fn(|context| self.poll_ready(timer.as_mut(), context)).await
     }
 
     /// [`poll_try`](Self::poll_try) for drivers that are `async fn`s.
     #[cfg(any(feature = "tower", feature = "reqwest-middleware"))]
     pub async fn attempt<F: Future>(&mut self, work: F) -> Option<F::Output> {
-        let (mut slot, mut timer) = (std::pin::pin!(Some(work)), std::pin::pin!(Timer::default()));
-        std::future::poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
+        let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
+        poll_fn(|context| self.poll_try(slot.as_mut(), timer.as_mut(), context)).await
     }
 }
 
@@ -136,6 +138,14 @@ impl First {
     ) -> Poll<Option<F::Output>> {
         let cut_at = if must_finish { Tick::NEVER } else { self.start.cut_at() };
         self.block_on(|| poll_or_cut(slot, cut_at, timer, context))
+    }
+
+    /// As [`Run::attempt`].
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub async fn attempt<F: Future>(&mut self, work: F) -> Option<F::Output> {
+        let (mut slot, mut timer) = (pin!(Some(work)), pin!(Timer::default()));
+        poll_fn(|context| self.poll_try(slot.as_mut(), false, timer.as_mut(), context)).await
     }
 }
 

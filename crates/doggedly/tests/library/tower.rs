@@ -2,8 +2,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use doggedly::Reason;
 use doggedly::tower::{Idempotent, LastStatus, RetryLayer};
+use doggedly::{Reason, Upstream};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceBuilder, ServiceExt};
@@ -85,4 +85,21 @@ async fn a_cut_retry_leaves_the_earlier_error_or_status() {
     }
     assert!(last_error(reset()).await.is::<io::Error>());
     assert_eq!(last_error(Ok(503)).await.downcast_ref(), Some(&LastStatus(503)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_try_is_cut_counted_and_reported_like_any_other() {
+    let api = Upstream::new("api");
+    let layer = RetryLayer::plain(exact().attempts(2).attempt_timeout(ms(100))).upstream(&api);
+    let service = ServiceBuilder::new().layer(layer).service_fn(|takes| async move {
+        sleep(ms(takes)).await;
+        io::Result::Ok(())
+    });
+    for _ in 0..100 {
+        service.clone().oneshot(1).await.unwrap();
+    }
+    let error = service.clone().oneshot(500).await.unwrap_err();
+    assert_eq!((error.reason(), error.attempts()), (Reason::Attempts, 2));
+    let ends = join_all((0..100).map(|_| service.clone().oneshot(500))).await;
+    assert!(ends.into_iter().any(|end| end.unwrap_err().reason() == Reason::CircuitOpen));
 }

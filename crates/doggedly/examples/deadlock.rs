@@ -17,7 +17,7 @@ struct Rendezvous {
 
 // A deadlock is a `conflict`, so the first wait is about 10 ms. A connection lost on the way is
 // not retried: the COMMIT may have gone through.
-#[doggedly::retry(attempts = 5)]
+#[doggedly::retry(attempts = 10)]
 async fn transfer(
     client: &mut Client,
     from: i32,

@@ -2,7 +2,7 @@ use doggedly::{Kind, Reason};
 use sqlx::Connection as _;
 use tokio_postgres::NoTls;
 
-use crate::support::{brisk, postgres_url};
+use crate::support::{brisk, free_port, postgres_url};
 
 #[allow(dead_code, reason = "its `main` is not run")]
 #[path = "../../examples/deadlock.rs"]
@@ -32,8 +32,7 @@ async fn the_optimistic_lock_example_loses_no_increment() {
 }
 
 fn closed_url() -> String {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    format!("postgres://nobody@127.0.0.1:{port}/none")
+    format!("postgres://nobody@127.0.0.1:{}/none", free_port())
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use doggedly_flaky::{Config, Fault, Reply, Server};
 use reqwest::redirect;
 use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 
-use crate::support::{brisk, builder, ms, secs};
+use crate::support::{brisk, builder, ms, secs, with_limit};
 
 fn client(policy: Policy) -> ClientWithMiddleware {
     Retry::new(policy).client(builder()).unwrap()
@@ -54,17 +54,21 @@ async fn a_streamed_upload_is_sent_once() {
 
 #[tokio::test]
 async fn streams_are_handed_over_before_they_end() {
-    let server = Server::start();
-    let begun = || Reply::ok("data: one\n\ndata: two\n\n").stall_after(11);
-    let events = server.script("/events", [begun().header("content-type", "text/event-stream")]);
-    let plain = server.script("/plain", [begun()]);
-    let client = client(brisk().read_timeout(secs(2)));
-    for request in [client.get(events), client.get(plain).with_extension(Streaming)] {
-        let mut response = request.send().await.unwrap();
-        assert_eq!(response.chunk().await.unwrap().unwrap(), "data: one\n\n");
-        assert!(response.chunk().await.unwrap_err().is_timeout());
-    }
-    assert_eq!(server.log().len(), 2);
+    with_limit(async |limit| {
+        let server = Server::start();
+        let begun = || Reply::ok("data: one\n\ndata: two\n\n").stall_after(11);
+        let events =
+            server.script("/events", [begun().header("content-type", "text/event-stream")]);
+        let plain = server.script("/plain", [begun()]);
+        let client = client(brisk().read_timeout(limit));
+        for request in [client.get(events), client.get(plain).with_extension(Streaming)] {
+            let mut response = request.send().await.unwrap();
+            assert_eq!(response.chunk().await.unwrap().unwrap(), "data: one\n\n");
+            assert!(response.chunk().await.unwrap_err().is_timeout());
+        }
+        assert_eq!(server.log().len(), 2);
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -123,7 +127,8 @@ async fn the_clients_own_timeout_goes_before_the_policys() {
     let server = Server::start();
     let url = server.script("/slow", [Reply::ok("late").delay(ms(100))]);
     let hasty = || brisk().attempts(1).read_timeout(ms(10));
-    assert_eq!(why(client(hasty()).get(&url)).await.1, Some(Kind::ReadTimeout));
+    let silent = server.script("/silent", [Reply::silence()]);
+    assert_eq!(why(client(hasty()).get(silent)).await.1, Some(Kind::ReadTimeout));
     for own in [builder().timeout(secs(60)), builder().read_timeout(secs(60))] {
         assert!(Retry::new(hasty()).client(own).unwrap().get(&url).send().await.is_ok());
     }
@@ -167,9 +172,12 @@ async fn a_policy_around_the_client_adds_no_requests() {
     assert_eq!(server.requests("/sick").len(), 4);
 
     let silent = server.script("/silent", [Reply::silence()]);
-    let error =
-        outer.attempt_timeout(ms(300)).retry(|| client.post(&silent).send()).await.unwrap_err();
-    assert_eq!((error.reason(), error.attempts()), (Reason::Unsafe, 1));
+    with_limit(async |limit| {
+        let outer = brisk().attempt_timeout(limit);
+        let error = outer.retry(|| client.post(&silent).send()).await.unwrap_err();
+        assert_eq!((error.reason(), error.attempts()), (Reason::Unsafe, 1));
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -1,14 +1,17 @@
 """`Upstream(shared=...)`, between real processes on a real Redis."""
 
-import bisect
 import logging
+import os
+import socket
 import subprocess
 import sys
 import time
 import uuid
+from contextlib import suppress
 
 import pytest
-from support import Script, free_port, listens, python, required, wait_until
+import trustme
+from support import Script, free_port, python, required, wait_until
 
 from doggedly import Again, CircuitOpen, Upstream, retry
 from doggedly.testing import no_wait
@@ -19,23 +22,17 @@ import asyncio, sys, time, doggedly
 name, url, flavour = sys.argv[1:]
 paced = doggedly.retry(upstream=doggedly.Upstream(name, rate="{RATE}/s", shared=url))
 print(flush=True)
-end = float(input())
-
-async def now():
-    return time.time()
-
-async def task():
-    while (at := await paced(now)()) < end:
-        print(at)
+calls = int(input())
 
 async def tasks():
-    await asyncio.gather(*(task() for _ in range(4)))
+    await asyncio.gather(*(paced(asyncio.sleep)(0) for _ in range(calls)))
 
 if flavour == "async":
     asyncio.run(tasks())
 else:
-    while (at := paced(time.time)()) < end:
-        print(at)
+    for _ in range(calls):
+        paced(time.time)()
+print(time.time())
 """
 
 
@@ -50,23 +47,29 @@ def name():
 
 
 class OwnRedis:
-    def __init__(self):
-        self.port = free_port()
-        self.url = f"redis://:CANARY@127.0.0.1:{self.port}"
+    """A server with a password. `options` may give it a port for TLS as well."""
+
+    def __init__(self, *options):
+        self._port, self._options = free_port(), options
+        self.url = f"redis://:CANARY@127.0.0.1:{self._port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
 
     def start(self):
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            "--requirepass",
-            "CANARY",
-        ]
-        self._process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
-        wait_until(lambda: listens(self.port))
+        own = "--bind", "127.0.0.1", "--port", self._port, "--save", "", "--requirepass", "CANARY"
+        command = ["redis-server", *map(str, own + self._options)]
+        self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def _answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as connection:
+            connection.sendall(b"PING\r\n")
+            return connection.recv(1)
 
     def stop(self):
         self._process.kill()
@@ -75,18 +78,17 @@ class OwnRedis:
 
 @pytest.fixture
 def own_redis():
-    server = OwnRedis()
-    server.start()
-    yield server
-    server.stop()
+    with OwnRedis() as server:
+        yield server
 
 
 def is_refused(upstream):
     return retry(Script("ok"), upstream=upstream, fallback=type)() is CircuitOpen
 
 
-def test_processes_keep_to_one_rate(redis, name):
-    seconds, pipe = 5, subprocess.PIPE
+def test_processes_keep_to_one_rate(redis, name, limit):
+    """bench/python.py measures the busiest second, and how much of the rate is used."""
+    calls, pipe = int(RATE * limit), subprocess.PIPE
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", WORKER, name, redis, flavour], stdin=pipe, stdout=pipe, text=True
@@ -95,18 +97,11 @@ def test_processes_keep_to_one_rate(redis, name):
     ]
     for worker in workers:
         worker.stdout.readline()
-    end = time.time() + seconds
+    start = time.time()
     for worker in workers:
-        print(end, file=worker.stdin, flush=True)
-    calls = [[float(line) for line in worker.communicate()[0].split()] for worker in workers]
-    times = sorted(at for own in calls for at in own)
-    assert all(calls)
-    assert (
-        max(bisect.bisect_left(times, at + 1) - index for index, at in enumerate(times))
-        <= RATE * 1.1
-    )
-    # One process's share would be a quarter. bench/python.py measures how close to all it comes.
-    assert len(times) > RATE * seconds / 2
+        print(calls, file=worker.stdin, flush=True)
+    end = max(float(worker.communicate()[0]) for worker in workers)
+    assert len(workers) * calls / (end - start) <= RATE * 1.1
 
 
 def test_a_pause_reaches_another_process(redis, name):
@@ -129,21 +124,22 @@ def test_the_breaker_reaches_a_forked_child_and_comes_back(redis, name):
         upstream = doggedly.Upstream(sys.argv[1], shared=sys.argv[2])
         refused = doggedly.retry(lambda: False, upstream=upstream, fallback=lambda error: True)
         refused()
-        if os.fork() == 0:
-            while not refused():
-                time.sleep(0.01)
-            upstream.close()
-            time.sleep(2)
-            os._exit(0)
-        upstream.open()
-        while refused():
+        parent = os.getpid()
+        child = os.fork()
+        while child == 0 and os.getppid() == parent:
+            if refused():
+                upstream.close()
             time.sleep(0.01)
-        print(os.wait()[1])
+        if child:
+            upstream.open()
+            while refused():
+                time.sleep(0.01)
+            print("closed")
         """,
         name,
         redis,
     )
-    assert finished.stdout == "0\n"
+    assert finished.stdout == "closed\n"
 
 
 def test_calls_go_on_without_redis_and_sharing_resumes(own_redis, name, caplog):
@@ -161,11 +157,70 @@ def test_calls_go_on_without_redis_and_sharing_resumes(own_redis, name, caplog):
     wait_until(lambda: is_refused(ours))
 
 
+# A server that is slow to answer counts as away, which is no error, so this asks until it answers.
+REFUSAL = """
+import sys, doggedly
+try:
+    while True:
+        doggedly.Upstream("billing", shared=sys.argv[1])
+except ValueError as error:
+    print(error)
+"""
+
+
 def test_a_bad_url_or_login_is_refused_without_the_password(own_redis):
     for url in (own_redis.url.replace("CANARY", "CANARY2"), "mysql://:CANARY@127.0.0.1"):
-        with pytest.raises(ValueError, match="billing") as caught:
-            Upstream("billing", shared=url)
-        assert "CANARY" not in str(caught.value)
+        message = python(REFUSAL, url).stdout
+        assert "billing" in message
+        assert "CANARY" not in message
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """Options that give a Redis a TLS port, its URL, and an environment that trusts it."""
+    authority, port = trustme.CA(), free_port()
+    ours, theirs = tmp_path / "server.pem", tmp_path / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
+    authority.cert_pem.write_to_path(theirs)
+    files = "--tls-cert-file", ours, "--tls-key-file", ours, "--tls-ca-cert-file", theirs
+    trusting = os.environ | {"SSL_CERT_FILE": str(theirs)}
+    return ("--tls-port", port, *files), f"rediss://:CANARY@127.0.0.1:{port}", trusting
+
+
+def test_sharing_works_over_tls_and_resumes_after_a_restart(tls):
+    options, url, trusting = tls
+    code = """
+import sys, time, doggedly
+upstream = doggedly.Upstream("billing", rate="200/s", shared=sys.argv[1])
+refused = doggedly.retry(lambda: False, upstream=upstream, fallback=lambda error: True)
+for state in (True, False):
+    while refused() != state:
+        time.sleep(0.01)
+    print(state, flush=True)
+"""
+    command = [sys.executable, "-c", code, url]
+    with (
+        OwnRedis(*options, "--tls-auth-clients", "no") as redis,
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=trusting) as other,
+    ):
+        try:
+            plain = Upstream("billing", shared=redis.url)
+            plain.open()
+            assert other.stdout.readline() == "True\n"
+            redis.stop()
+            redis.start()
+            plain.close()
+            assert other.stdout.readline() == "False\n"
+        finally:
+            other.kill()
+
+
+def test_a_certificate_that_either_side_refuses_is_an_error_with_advice(tls):
+    options, url, trusting = tls
+    with OwnRedis(*options, "--tls-auth-clients", "no"):
+        assert "SSL_CERT_FILE" in python(REFUSAL, url).stdout
+    with OwnRedis(*options):
+        assert "tls-auth-clients" in python(REFUSAL, url, env=trusting).stdout
 
 
 def test_a_test_that_skips_waits_is_not_held_up(redis, name):

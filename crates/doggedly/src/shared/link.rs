@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use redis::{Connection, RedisResult};
 
-use super::server::{Answer, News, Server};
+use super::server::{Answer, News, PATIENCE, Server};
 use crate::engine::Tick;
 use crate::{clock, idempotency};
 
@@ -19,8 +19,6 @@ const HEARTBEAT: Duration = Duration::from_millis(25);
 /// After this long without a call, Redis is left alone until the next one.
 pub(super) const IDLE: Duration = Duration::from_secs(2);
 const RECONNECT: Duration = Duration::from_millis(250);
-/// A slot is void this long after its time, or late callers would bunch up.
-pub(super) const STALE: Duration = Duration::from_millis(50);
 /// As many slots are fetched ahead as were used in this long, to spare fast callers a round trip each.
 const AHEAD: Duration = Duration::from_millis(25);
 
@@ -34,6 +32,8 @@ pub(super) struct Link {
 
 #[derive(Default)]
 pub(super) struct State {
+    /// How long after its time a slot is void.
+    pub shelf_life: Duration,
     /// When Redis last answered.
     pub heard: Tick,
     pub away: bool,
@@ -64,7 +64,7 @@ pub(super) struct State {
 impl State {
     /// Gives the spare slots to those who have waited longest.
     pub fn deal(&mut self, now: Tick) {
-        self.spare = self.spare.split_off(&(now - STALE));
+        self.spare = self.spare.split_off(&(now - self.shelf_life));
         while !self.spare.is_empty()
             && let Some(number) = self.waiting.pop_first()
         {
@@ -116,7 +116,7 @@ impl Link {
         let link = Arc::new(Link {
             process: std::process::id(),
             members: members.into(),
-            state: Mutex::default(),
+            state: Mutex::new(State { shelf_life: server.shelf_life(), ..State::default() }),
             changed: Condvar::new(),
         });
         let own = Arc::clone(&link);
@@ -156,11 +156,11 @@ impl Link {
         self.changed.notify_all();
     }
 
-    /// Ends the thread, after a moment for it to tell any last news.
+    /// Ends the thread. The process may be about to exit, so this waits for any last news to be told.
     pub fn end(&self) {
         let untold =
             |state: &mut State| !state.away && (state.telling || state.news != News::default());
-        let waited = self.changed.wait_timeout_while(self.state(), RECONNECT, untold);
+        let waited = self.changed.wait_timeout_while(self.state(), PATIENCE, untold);
         waited.unwrap_or_else(PoisonError::into_inner).0.ended = true;
         self.changed.notify_all();
     }
@@ -204,6 +204,7 @@ impl Link {
             self.changed.wait_while(state, idle).unwrap_or_else(PoisonError::into_inner);
         let news = std::mem::take(&mut state.news);
         (state.urgent, state.telling) = (false, news != News::default());
-        (!state.ended).then(|| (news, state.wanted(clock::now()), state.away))
+        (!state.ended || state.telling && !state.away)
+            .then(|| (news, state.wanted(clock::now()), state.away))
     }
 }

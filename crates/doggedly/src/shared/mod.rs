@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use link::{IDLE, Link, STALE, State};
-use server::{News, Server};
+use link::{IDLE, Link, State};
+use server::{News, STALE, Server};
 
 use crate::engine::{self, Call, Step, Tick};
 use crate::{Circuit, Rate, Reason, UpstreamError, clock};
@@ -53,7 +53,7 @@ struct Place {
 }
 
 impl Shared {
-    /// Shares `upstream` under its name. A bad URL or a refused login is an error; a server that
+    /// Shares `upstream` under its name. A bad URL, login or certificate is an error; a server that
     /// is out of reach is only a [warning](Self::take_warning). It blocks for a few seconds at most.
     pub fn connect(url: &str, upstream: &engine::Upstream) -> Result<Shared, UpstreamError> {
         let server = Server::new(url, upstream).map_err(|problem| {
@@ -63,9 +63,10 @@ impl Shared {
         let outcome = server.connect().and_then(|connection| {
             server.sync(kept.insert(connection), &member, News::default(), 0, false)
         });
-        if let Some(error) = outcome.as_ref().err().filter(|error| !server::is_outage(error)) {
-            let problem = server.describe(error);
-            return Err(UpstreamError(format!("{problem}; check the URL and the login")));
+        if let Err(error) = &outcome
+            && let Some(advice) = server::remedy(error)
+        {
+            return Err(UpstreamError(format!("{}; {advice}", server.describe(error))));
         }
         let link = Link::start(server.clone(), 1, kept.filter(|_| outcome.is_ok()), member);
         link.record(&server, News::default(), outcome);
@@ -161,7 +162,7 @@ impl Shared {
         if self.0.server.interval.is_zero() || alone {
             return Some(Delay { ask_again, earliest: now });
         }
-        if state.assigned.get(&place.number).is_none_or(|slot| now - *slot > STALE) {
+        if state.assigned.get(&place.number).is_none_or(|slot| now - *slot > state.shelf_life) {
             state.assigned.remove(&place.number);
             let is_new = state.waiting.insert(place.number);
             state.deal(now);

@@ -9,7 +9,10 @@ use crate::engine::{self, Tick};
 use crate::{Redactor, clock};
 
 /// A server that is silent for this long is taken to be away.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A slot is good for at least this long after its time.
+pub(super) const STALE: Duration = Duration::from_millis(50);
 
 /// Lua counts in doubles, which hold this many microseconds from now exactly.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -53,12 +56,19 @@ impl Server {
             format!("{error}; write redis://[:PASSWORD@]HOST[:PORT][/DATABASE]")
         })?;
         #[cfg(feature = "redis-tls")]
-        if url.starts_with("rediss") && rustls::crypto::CryptoProvider::get_default().is_none() {
+        if let redis::ConnectionAddr::TcpTls { .. } = client.get_connection_info().addr() {
+            // It fails if the program has chosen a provider, which is then used.
             #[allow(deprecated, reason = "the alternative needs a C toolchain with CMake")]
             let _ = rustls::crypto::ring::default_provider().install_default();
         }
         let interval = upstream.settings().rate.map_or(Duration::ZERO, |rate| rate.interval());
         Ok(Server { client, url: url.to_owned(), name: upstream.name().to_owned(), interval })
+    }
+
+    /// How long after its time a slot is void, or late callers would bunch up. At a slow rate, a
+    /// brief stall must not cost a caller the whole interval.
+    pub fn shelf_life(&self) -> Duration {
+        STALE.max(self.interval / 20)
     }
 
     pub fn connect(&self) -> RedisResult<Connection> {
@@ -121,8 +131,17 @@ impl Server {
     }
 }
 
-/// Whether the error may pass by itself, unlike a refused login or certificate.
-pub(super) fn is_outage(error: &RedisError) -> bool {
-    (error.is_io_error() && !error.to_string().contains("certificate"))
-        || matches!(error.code(), Some("LOADING" | "BUSY" | "MASTERDOWN" | "READONLY"))
+/// What to do about an error that will not pass by itself; `None` for an outage.
+pub(super) fn remedy(error: &RedisError) -> Option<&'static str> {
+    // The crate gives what TLS refused as an I/O error, and keeps its type to itself.
+    let message = error.to_string();
+    if message.contains("invalid peer certificate") {
+        Some("check the host's name, or set SSL_CERT_FILE to its authority's certificate")
+    } else if message.contains("received fatal alert: Certificate") {
+        Some("it asks for a client certificate; set tls-auth-clients to no or optional there")
+    } else {
+        let passes = error.is_io_error()
+            || matches!(error.code(), Some("LOADING" | "BUSY" | "MASTERDOWN" | "READONLY"));
+        (!passes).then_some("check the URL and the login")
+    }
 }

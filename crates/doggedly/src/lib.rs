@@ -102,4 +102,5 @@ pub mod __private {
 #[doc = include_str!("../../../docs/rust-hedging.md")]
 #[doc = include_str!("../../../docs/rust-http.md")]
 #[doc = include_str!("../../../docs/rust-redis.md")]
+#[allow(rustdoc::invalid_codeblock_attributes, reason = "`sh no-run` is for scripts/examples.py")]
 mod manual {}

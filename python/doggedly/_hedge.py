@@ -5,8 +5,9 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ._driver import ready
 from ._native import Call
-from ._waiting import on_trio, ready, sleep
+from ._waiting import on_trio, sleep
 
 
 async def race(call: Call, work: Callable[[], Awaitable[Any]]) -> Any:

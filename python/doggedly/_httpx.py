@@ -9,12 +9,12 @@ from contextlib import nullcontext, suppress
 from types import FrameType
 from typing import Any, ClassVar
 
-from ._decorator import is_async, refuse_async_callbacks
-from ._native import Call, Policy, Retrier
-from ._waiting import ready, time_limit
+from ._callables import refuse_async_callbacks
+from ._driver import ready
+from ._native import Policy, Request, Retrier
+from ._streams import SMALL_BODY, start_of
+from ._waiting import time_limit
 
-# A refusal's body up to this size is read even if the caller streams.
-_SMALL = 64 * 1024
 # What a client ignores once it is given a transport.
 _CONNECTION_OPTIONS = ("verify", "cert", "trust_env", "http1", "http2", "limits", "proxy")
 _DEFAULT_TIMEOUTS = dict.fromkeys(("connect", "read", "write", "pool"), 5.0)
@@ -25,6 +25,8 @@ _FRAMES_BELOW_SEND = 5
 
 
 class _Retrying:
+    """All that the blocking and the asynchronous transport do alike."""
+
     _library: Any
     _is_async: ClassVar[bool]
 
@@ -46,50 +48,61 @@ class _Retrying:
         self._spells_out_timeouts = self._retrier.own_timeouts != (None, None)
         self._bytes = self._library.ByteStream
 
-    def _with_key(self, request: Any, key: tuple[str, str]) -> Any:
-        """A copy, since sending the caller's request a second time is a new intent."""
-        headers = [*request.headers.raw, key]
-        return self._library.Request(
-            request.method,
-            request.url,
-            headers=headers,
-            stream=request.stream,
-            extensions=request.extensions,
-        )
+    def _start(self, request: Any) -> tuple[Request, Any, Any, _Body | None]:
+        """The call, the transport for its tries, the request to send and its streamed body."""
+        url = request.url
+        call = self._retrier.request(request.method, url, url.netloc, request.headers)
+        if key := call.new_key:
+            # A copy, since sending the caller's request a second time is a new intent.
+            request = self._library.Request(
+                request.method,
+                url,
+                headers=[*request.headers.raw, key],
+                stream=request.stream,
+                extensions=request.extensions,
+            )
+        body = None if type(request.stream) is self._bytes else _Body(request.stream, call)
+        return call, self._direct or self._inner._transport_for_url(url), request, body
 
-    def _set_timeouts(self, request: Any, own: dict[str, Any], call: Call) -> None:
-        if own == _DEFAULT_TIMEOUTS:
-            # What the policy spells out wins over a default that nobody chose.
-            connect, read = self._retrier.own_timeouts
-            own = own | {"connect": connect or 5.0, "read": read or 5.0}
-        connect, read = call.timeouts(own.get("connect"), own.get("read"))
-        waits = [wait for wait in (own.get("pool"), call.time_left) if wait is not None]
-        request.extensions["timeout"] = {
-            "connect": connect,
-            "read": read,
-            "write": call.timeouts(None, own.get("write"))[1],
-            "pool": min(waits, default=None),
-        }
+    def _prepare_try(
+        self, call: Request, request: Any, body: _Body | None, own: dict[str, Any]
+    ) -> float | None:
+        """Rewinds the body and fits the caller's `own` timeouts to the try. Returns its seconds."""
+        if body:
+            body.rewind()
+        left = call.time_left
+        if left or self._spells_out_timeouts or None in own.values():
+            if own == _DEFAULT_TIMEOUTS:
+                # What the policy spells out wins over a default that nobody chose.
+                connect, read = self._retrier.own_timeouts
+                own = own | {"connect": connect or own["connect"], "read": read or own["read"]}
+            connect, read = call.timeouts(own.get("connect"), own.get("read"))
+            waits = [wait for wait in (own.get("pool"), left) if wait is not None]
+            request.extensions["timeout"] = {
+                "connect": connect,
+                "read": read,
+                "write": call.timeouts(None, own.get("write"))[1],
+                "pool": min(waits, default=None),
+            }
+        return left
 
-    def _is_retried(self, response: Any, call: Call) -> bool:
-        """Reports a failing response."""
-        status, headers = response.status_code, response.headers.raw
-        body = b""
-        if (
-            isinstance(response.stream, self._bytes)
-            and len(raw := b"".join(response.stream)) <= _SMALL
-        ):
+    def _must_close(self, response: Any, call: Request) -> bool:
+        """Reports a failing response. True if a retry follows and it still holds a connection."""
+        status, headers, body = response.status_code, response.headers.raw, b""
+        is_read = isinstance(response.stream, self._bytes)
+        if is_read and len(raw := b"".join(response.stream)) <= SMALL_BODY:
             with suppress(self._library.DecodingError):
                 body = self._library.Response(status, headers=headers, content=raw).content
-        return call.refused(response, status, headers, body)
+        return call.refused(response, status, headers, body) and not is_read
 
 
-def _is_small_refusal(response: Any, call: Call) -> bool:
+def _is_small_refusal(response: Any, call: Request) -> bool:
     length = response.headers.get("content-length", "")
-    return call.is_failure(response.status_code) and length.isdecimal() and int(length) <= _SMALL
+    is_small = length.isdecimal() and int(length) <= SMALL_BODY
+    return is_small and call.is_failure(response.status_code)
 
 
-def _report_error(error: Exception, response: Any, call: Call) -> None:
+def _report_error(error: Exception, response: Any, call: Request) -> None:
     if response is not None and call.is_failure(response.status_code):
         # Its status and Retry-After hold, though its body broke.
         call.refused(error, response.status_code, response.headers.raw, b"")
@@ -97,17 +110,23 @@ def _report_error(error: Exception, response: Any, call: Call) -> None:
         call.failed(error)
 
 
-def _caller_streams() -> bool:
-    """httpx does not tell a transport whether the body will be streamed, but `send` knows."""
+def _reads_ahead(response: Any, call: Request) -> bool:
+    """Whether to read the body here, where a cut can be retried.
+
+    httpx does not tell a transport whether its caller streams, but the client's `send` knows.
+    """
+    if response.is_closed:
+        return False
     try:
         frame: FrameType | None = sys._getframe(_FRAMES_BELOW_SEND)
     except ValueError:
-        return True
+        frame = None
     while frame:
         if frame.f_code.co_name == "send" and "follow_redirects" in frame.f_code.co_varnames:
-            return bool(frame.f_locals.get("stream", True))
+            break
         frame = frame.f_back
-    return True
+    streams = frame is None or frame.f_locals.get("stream", True)
+    return not streams or _is_small_refusal(response, call)
 
 
 class _Body:
@@ -115,7 +134,7 @@ class _Body:
 
     __slots__ = ("_files", "_stream")
 
-    def __init__(self, stream: Any, call: Call) -> None:
+    def __init__(self, stream: Any, call: Request) -> None:
         self._stream = stream
         self._files: list[tuple[Any, int]] = []
         sources = [getattr(stream, "_stream", stream)]
@@ -124,15 +143,10 @@ class _Body:
         for source in sources:
             if isinstance(source, (bytes, str, list, tuple)):
                 continue
-            try:
-                # An asynchronous file's `seek` would have to be awaited.
-                if is_async(source.seek):
-                    call.cannot_replay()
-                else:
-                    source.seek(start := source.tell())
-                    self._files.append((source, start))
-            except (AttributeError, OSError, ValueError):
+            if (start := start_of(source)) is None:
                 call.cannot_replay()
+            else:
+                self._files.append((source, start))
 
     def rewind(self) -> None:
         for file, start in self._files:
@@ -146,25 +160,15 @@ class Sync(_Retrying):
 
     def handle_request(self, request: Any) -> Any:
         """Sends one request, which is one hop of a redirect, as often as the policy allows."""
-        url, own = request.url, request.extensions.get("timeout") or _NO_TIMEOUTS
-        call = self._retrier.request(request.method, url, url.netloc, request.headers)
-        if key := call.new_key:
-            request = self._with_key(request, key)
-        body = None if type(request.stream) is self._bytes else _Body(request.stream, call)
-        transport = self._direct or self._inner._transport_for_url(url)
-        streams = _caller_streams()
+        call, transport, request, body = self._start(request)
+        own = request.extensions.get("timeout") or _NO_TIMEOUTS
         try:
             while call.wait():
-                response, left = None, call.time_left
+                response = None
                 try:
-                    if body:
-                        body.rewind()
-                    if left or self._spells_out_timeouts or None in own.values():
-                        self._set_timeouts(request, own, call)
+                    left = self._prepare_try(call, request, body, own)
                     response = transport.handle_request(request)
-                    if not response.is_closed and (
-                        not streams or _is_small_refusal(response, call)
-                    ):
+                    if _reads_ahead(response, call):
                         stream = response.stream
                         try:
                             chunks = self._in_time(stream, request, call) if left else stream
@@ -176,15 +180,13 @@ class Sync(_Retrying):
                     continue
                 if call.accepts(response.status_code, response.headers.raw):
                     return response
-                if self._is_retried(response, call) and type(response.stream) is not self._bytes:
+                if self._must_close(response, call):
                     response.close()
             return call.outcome()
         finally:
-            call.close()
-            # A redirect or a second `send` starts from the caller's own timeouts.
-            request.extensions["timeout"] = own
+            _finish(call, request, own)
 
-    def _in_time(self, stream: Any, request: Any, call: Call) -> Iterator[bytes]:
+    def _in_time(self, stream: Any, request: Any, call: Request) -> Iterator[bytes]:
         limits = request.extensions["timeout"]
         limits["read"] = call.timeouts(None, limits["read"])[1]
         for chunk in stream:
@@ -200,27 +202,17 @@ class Async(_Retrying):
     _is_async = True
 
     async def handle_async_request(self, request: Any) -> Any:
-        """Sends one request, which is one hop of a redirect, as often as the policy allows."""
-        url, own = request.url, request.extensions.get("timeout") or _NO_TIMEOUTS
-        call = self._retrier.request(request.method, url, url.netloc, request.headers)
-        if key := call.new_key:
-            request = self._with_key(request, key)
-        body = None if type(request.stream) is self._bytes else _Body(request.stream, call)
-        transport = self._direct or self._inner._transport_for_url(url)
-        streams = _caller_streams()
+        """As `Sync.handle_request`."""
+        call, transport, request, body = self._start(request)
+        own = request.extensions.get("timeout") or _NO_TIMEOUTS
         try:
             while (step := call.step()) is True or await ready(call, step):
-                response, left = None, call.time_left
+                response = None
                 try:
-                    if body:
-                        body.rewind()
-                    if left or self._spells_out_timeouts or None in own.values():
-                        self._set_timeouts(request, own, call)
+                    left = self._prepare_try(call, request, body, own)
                     with time_limit(left, self._library.ReadTimeout) if left else _NO_LIMIT:
                         response = await transport.handle_async_request(request)
-                        if not response.is_closed and (
-                            not streams or _is_small_refusal(response, call)
-                        ):
+                        if _reads_ahead(response, call):
                             stream = response.stream
                             try:
                                 response.stream = self._bytes(b"".join([it async for it in stream]))
@@ -231,16 +223,20 @@ class Async(_Retrying):
                     continue
                 if call.accepts(response.status_code, response.headers.raw):
                     return response
-                if self._is_retried(response, call) and type(response.stream) is not self._bytes:
+                if self._must_close(response, call):
                     await response.aclose()
             return call.outcome()
         finally:
-            call.close()
-            # A redirect or a second `send` starts from the caller's own timeouts.
-            request.extensions["timeout"] = own
+            _finish(call, request, own)
 
     async def aclose(self) -> None:
         await self._inner.aclose()
+
+
+def _finish(call: Request, request: Any, own: dict[str, Any]) -> None:
+    call.close()
+    # A redirect or a second `send` starts from the caller's own timeouts.
+    request.extensions["timeout"] = own
 
 
 class Wrapping:

@@ -72,6 +72,14 @@ class Options(Settings, total=False):
     on_give_up: Callable[[Event], object] | None
 
 
+class PoolOptions(Options, total=False):
+    """What the adapter and the session for requests take."""
+
+    pool_connections: int
+    pool_maxsize: int
+    pool_block: bool
+
+
 class RetryOptions(Options, total=False):
     """What `retry` takes."""
 

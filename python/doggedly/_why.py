@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import namedtuple
 
-from ._trace import causes, package, responses, variables, with_contents
+from ._operation import responses
+from ._trace import causes, package, variables, with_contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._callables import is_async, refuse_async_callbacks
 from ._context import skipped
-from ._decorator import is_async, refuse_async_callbacks
 from ._report import Event, logger, report
 
 if TYPE_CHECKING:

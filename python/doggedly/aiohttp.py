@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -14,8 +13,10 @@ from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, Clie
 from aiohttp.client import DEFAULT_TIMEOUT, IDEMPOTENT_METHODS
 from aiohttp.helpers import TimerNoop
 
-from ._native import Call, Policy, Retrier
-from ._waiting import ready, time_limit
+from ._driver import ready
+from ._native import Policy, Request, Retrier
+from ._streams import SMALL_BODY
+from ._waiting import time_limit
 from ._why import find_mark, leave_mark
 
 if TYPE_CHECKING:
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = ["middleware"]
 
-# A refusal's body is awaited if it is this small and this quick, for what it says of a quota.
-_SMALL = 64 * 1024
+# The seconds for which a small refusal's body is awaited.
 _QUICK = 1.0
 
 # aiohttp resends an idempotent request once after these, outside all middleware.
@@ -50,7 +50,7 @@ def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> C
         if key := call.new_key:
             request.headers[key[0]] = key[1]
         if spells_out_timeouts or type(request._timer) is TimerNoop:
-            _fill_in_timeouts(handler, call, own_timeouts)
+            _fill_in_timeouts(handler, call, own_timeouts[0])
         try:
             response = await _send(request, handler, call)
         except BaseException as error:
@@ -76,32 +76,37 @@ def _refuse_hidden_retry(
         raise error
 
 
-def _fill_in_timeouts(
-    handler: Any, call: Call, own: tuple[float | None, float | None] = (None, None)
-) -> None:
-    """Sets the timeouts that the caller left open. They live in the innermost handler's closure,
-    since aiohttp gives a middleware no way to them."""
+def _timeout_cell(handler: Any) -> Any:
+    """Where the request's `ClientTimeout` is kept, or None. That is the innermost handler's
+    closure, since aiohttp gives a middleware no way to it."""
     cells = dict(zip(handler.__code__.co_freevars, handler.__closure__ or (), strict=True))
     if "next_h" in cells:
-        _fill_in_timeouts(cells["next_h"].cell_contents, call, own)
-    elif cell := cells.get("real_timeout"):
-        given = cell.cell_contents
-        connect = given.sock_connect or given.connect
-        if given is DEFAULT_TIMEOUT:
-            connect = own[0] or connect
-        default_connect, default_read = call.default_timeouts
-        cell.cell_contents = aiohttp.ClientTimeout(
-            total=given.total,
-            connect=given.connect,
-            sock_connect=connect or default_connect,
-            sock_read=given.sock_read or default_read,
-            ceil_threshold=given.ceil_threshold,
-        )
+        return _timeout_cell(cells["next_h"].cell_contents)
+    return cells.get("real_timeout")
 
 
-async def _send(
-    request: ClientRequest, send: Callable[[ClientRequest], Awaitable[ClientResponse]], call: Call
-) -> ClientResponse:
+def _fill_in_timeouts(
+    handler: Any, call: Request, own_connect: float | None = None
+) -> float | None:
+    """Sets the timeouts that the caller left open. Returns the caller's `total`."""
+    if not (cell := _timeout_cell(handler)):
+        return None
+    given: aiohttp.ClientTimeout = cell.cell_contents
+    connect = given.sock_connect or given.connect
+    if given is DEFAULT_TIMEOUT:
+        connect = own_connect or connect
+    default_connect, default_read = call.default_timeouts
+    cell.cell_contents = aiohttp.ClientTimeout(
+        total=given.total,
+        connect=given.connect,
+        sock_connect=connect or default_connect,
+        sock_read=given.sock_read or default_read,
+        ceil_threshold=given.ceil_threshold,
+    )
+    return given.total
+
+
+async def _send(request: ClientRequest, send: ClientHandlerType, call: Request) -> ClientResponse:
     while (step := call.step()) is True or await ready(call, step):
         try:
             if (seconds := call.time_left) is None:
@@ -127,7 +132,7 @@ async def _send(
     return last
 
 
-async def _settle(request: ClientRequest, call: Call, error: Exception | None = None) -> None:
+async def _settle(request: ClientRequest, call: Request, error: Exception | None = None) -> None:
     """Stops a body that is still being written, and notes whether it can be sent again."""
     if error and getattr(request._timer, "_cancelled", False):
         raise error  # The caller's own total timeout has passed.
@@ -138,10 +143,10 @@ async def _settle(request: ClientRequest, call: Call, error: Exception | None = 
         call.cannot_replay()
 
 
-async def _peek(response: ClientResponse, call: Call) -> bytes:
+async def _peek(response: ClientResponse, call: Request) -> bytes:
     """The body of a small refusal, which stays there for the caller to read."""
     content = response.content
-    if not content.is_eof() and (response.content_length or 0) <= _SMALL:
+    if not content.is_eof() and (response.content_length or 0) <= SMALL_BODY:
         with suppress(Exception), time_limit(min(_QUICK, call.time_left or _QUICK)):
             if content.exception() is None:
                 await content.wait_eof()
@@ -149,7 +154,7 @@ async def _peek(response: ClientResponse, call: Call) -> bytes:
 
 
 async def _read(
-    response: ClientResponse, request: ClientRequest, handler: ClientHandlerType, call: Call
+    response: ClientResponse, request: ClientRequest, handler: ClientHandlerType, call: Request
 ) -> bytes:
     """Stands in for `response.read`, on which `text` and `json` rest, and retries a cut body."""
     vars(response).pop("read", None)
@@ -160,10 +165,11 @@ async def _read(
             return await response.read()
     except Exception as error:
         await _settle(request, call, error)
-        # The session has closed a file by now, and stopped its total timeout.
+        # The session has closed a file by now, and stopped the timer of its total timeout.
         if not isinstance(request.body, (bytes, aiohttp.BytesPayload)):
             call.cannot_replay()
-        _fill_in_timeouts(handler, call)
+        if total := _fill_in_timeouts(handler, call):
+            call.limit_to(total)
         call.failed(cut := error)
 
     async def send_and_read(request: ClientRequest) -> ClientResponse:

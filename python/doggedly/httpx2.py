@@ -8,11 +8,7 @@ __all__ = ["AsyncClient", "AsyncTransport", "Client", "Transport"]
 
 
 class Transport(_httpx.Sync, httpx2.BaseTransport):
-    """A transport that retries. It takes a policy and its keys, as `doggedly.retry` does.
-
-    A client with a transport ignores its own `verify`, `cert`, `proxy`, `limits` and `http2`, so
-    give those here; or wrap a transport of your own with `transport=`.
-    """
+    """`doggedly.httpx.Transport`, for httpx2."""
 
     _library = httpx2
 
@@ -24,7 +20,7 @@ class AsyncTransport(_httpx.Async, httpx2.AsyncBaseTransport):
 
 
 class Client(_httpx.Wrapping, httpx2.Client):
-    """A client that retries. It takes all that `httpx2.Client` does, and a policy and its keys."""
+    """`doggedly.httpx.Client`, for httpx2."""
 
     _transport_class = Transport
 

@@ -11,18 +11,18 @@ import requests
 import urllib3
 from requests.adapters import DEFAULT_POOLBLOCK, DEFAULT_POOLSIZE, HTTPAdapter
 
-from ._decorator import refuse_async_callbacks
-from ._native import Call, Policy, Retrier
+from ._callables import refuse_async_callbacks
+from ._native import Policy, Request, Retrier
+from ._streams import SMALL_BODY, start_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._options import Options
+    from ._options import Options, PoolOptions
 
 __all__ = ["Adapter", "Session"]
 
-# A body up to this size fits a socket's buffer, and is cheap to keep.
-_SMALL = 64 * 1024
+_IN_MEMORY: Any = (type(None), bytes, str, bytearray, memoryview)
 
 
 class Adapter(HTTPAdapter):
@@ -41,7 +41,7 @@ class Adapter(HTTPAdapter):
         **options: Unpack[Options],
     ) -> None:
         self._retrier = Retrier(policy, dict(options))
-        refuse_async_callbacks(dict(options))
+        refuse_async_callbacks(options)
         super().__init__(pool_connections, pool_maxsize, pool_block=pool_block)
 
     def send(
@@ -61,7 +61,7 @@ class Adapter(HTTPAdapter):
             request.headers[key[0]] = key[1]
         body = request.body
         start = None
-        if not isinstance(body, _IN_MEMORY) and (start := _position(body)) is None:
+        if not isinstance(body, _IN_MEMORY) and (start := start_of(body)) is None:
             call.cannot_replay()
         try:
             while call.wait():
@@ -83,43 +83,15 @@ class Adapter(HTTPAdapter):
 class Session(requests.Session):
     """A `requests.Session` with an `Adapter` mounted. It takes the adapter's arguments."""
 
-    def __init__(
-        self,
-        policy: Policy | None = None,
-        /,
-        *,
-        pool_connections: int = DEFAULT_POOLSIZE,
-        pool_maxsize: int = DEFAULT_POOLSIZE,
-        pool_block: bool = DEFAULT_POOLBLOCK,
-        **options: Unpack[Options],
-    ) -> None:
+    def __init__(self, policy: Policy | None = None, /, **options: Unpack[PoolOptions]) -> None:
         super().__init__()
-        adapter = Adapter(
-            policy,
-            pool_connections=pool_connections,
-            pool_maxsize=pool_maxsize,
-            pool_block=pool_block,
-            **options,
-        )
+        adapter = Adapter(policy, **options)
         self.mount("https://", adapter)
         self.mount("http://", adapter)
 
 
-_IN_MEMORY: Any = (type(None), bytes, str, bytearray, memoryview)
-
-
-def _position(body: Any) -> int | None:
-    """Where a body that can be rewound starts."""
-    try:
-        position: int = body.tell()
-        body.seek(position)
-    except (AttributeError, OSError, ValueError):
-        return None
-    return position
-
-
 def _with_timeouts(
-    request: requests.PreparedRequest, timeout: Any, call: Call, start: int | None
+    request: requests.PreparedRequest, timeout: Any, call: Request, start: int | None
 ) -> tuple[requests.PreparedRequest, Any]:
     """The request as the next try sends it, and that try's timeouts."""
     body: Any = request.body
@@ -137,7 +109,7 @@ def _with_timeouts(
     if (
         connect is not None
         or body is None
-        or (isinstance(body, _IN_MEMORY) and len(body) <= _SMALL)
+        or (isinstance(body, _IN_MEMORY) and len(body) <= SMALL_BODY)
     ):
         return request, limits
     # urllib3 sends a body under the connect timeout, which for bytes bounds the whole upload. A
@@ -149,7 +121,7 @@ def _with_timeouts(
     return request, (max(limits), limits[1])
 
 
-def _is_done(response: requests.Response, stream: bool, call: Call) -> bool:
+def _is_done(response: requests.Response, stream: bool, call: Request) -> bool:
     """Reads as much of a response as requests would, and reports it."""
     status, headers = response.status_code, response.headers.lower_items()
     fails = call.is_failure(status)
@@ -176,7 +148,7 @@ def _is_done(response: requests.Response, stream: bool, call: Call) -> bool:
     return not fails
 
 
-def _read(response: requests.Response, call: Call) -> bytes:
+def _read(response: requests.Response, call: Request) -> bytes:
     raw: Any = response.raw
     if call.time_left is None or not hasattr(raw, "read1"):
         return response.content
@@ -187,24 +159,24 @@ def _read(response: requests.Response, call: Call) -> bytes:
         del raw.stream
 
 
-def _stream_in_time(raw: Any, call: Call, _size: int, decode_content: bool) -> Iterator[bytes]:
+def _stream_in_time(raw: Any, call: Request, _size: int, decode_content: bool) -> Iterator[bytes]:
     """Stands in for urllib3's `stream`, whose timeout starts afresh with every byte."""
     while True:
         left = call.time_left or 0.0
         if sock := getattr(raw.connection, "sock", None):
             sock.settimeout(min(left, sock.gettimeout() or left))
-        if not (chunk := raw.read1(_SMALL, decode_content=decode_content)):
+        if not (chunk := raw.read1(SMALL_BODY, decode_content=decode_content)):
             return
         yield chunk
         if call.is_overdue and not raw.closed:
             raise urllib3.exceptions.ReadTimeoutError(raw._pool, None, "Read timed out.")
 
 
-def _peek(response: requests.Response, call: Call) -> bytes:
+def _peek(response: requests.Response, call: Request) -> bytes:
     """The body of a small refusal, which stays there for the caller to stream."""
     raw = response.raw
     length = getattr(raw, "length_remaining", None)
-    if length is None or length > _SMALL:
+    if length is None or length > SMALL_BODY:
         return b""
     encoded = (
         raw.read() if call.time_left is None else b"".join(_stream_in_time(raw, call, 0, False))
@@ -224,6 +196,6 @@ def _peek(response: requests.Response, call: Call) -> bytes:
         for _ in range(2)
     )
     try:
-        return copy.read(_SMALL, decode_content=True)
+        return copy.read(SMALL_BODY, decode_content=True)
     except urllib3.exceptions.DecodeError:
         return b""

@@ -75,6 +75,15 @@ async def test_the_callers_total_timeout_ends_the_call(flaky, session, fault, li
     assert len(flaky.seen(url)) == 1
 
 
+@pytest.mark.parametrize("then", ["silence", {"status": 503, "headers": {"retry-after": "40"}}])
+async def test_the_total_timeout_covers_the_retries_of_a_cut_body(flaky, session, then, limit):
+    url = flaky.script("cut", then, 200)
+    async with session.get(url, timeout=aiohttp.ClientTimeout(total=limit)) as response:
+        with pytest.raises(aiohttp.ClientPayloadError) as caught:
+            await response.read()
+    assert (doggedly.why(caught.value).reason, len(flaky.seen(url))) == ("deadline", 2)
+
+
 async def test_it_works_among_other_middleware(flaky, session, limit):
     tries = []
 

@@ -7,6 +7,7 @@ import httpx
 import pytest
 import requests
 from clients import ADAPTERS, DECORATED
+from support import Script
 
 import doggedly
 from doggedly import GaveUp, attempts, retry, why
@@ -90,6 +91,28 @@ def test_until_adds_no_request_to_a_spent_adapter(flaky, client):
     assert why(caught.value).attempts == len(flaky.seen(url)) == 4
 
 
+@every_adapter
+def test_until_adds_no_request_for_what_was_made_of_a_spent_response(flaky, client):
+    url = flaky.script(503)
+    with pytest.raises(GaveUp) as caught:
+        status_of(client, "GET", url, None, None, until=lambda it: it == 200)
+    assert why(caught.value).attempts == len(flaky.seen(url)) == 4
+
+
+def test_until_still_polls_if_the_work_went_on_without_a_spent_response(flaky):
+    optional, export = flaky.script(503), flaky.script(202, 202, 200)
+    session = doggedly.requests.Session(wait=0)
+
+    @retry(until=lambda it: it == 200, wait=0)
+    def poll():
+        session.get(optional)
+        return session.get(export).status_code
+
+    assert poll() == 200
+    session.get(optional)
+    assert retry(Script(0, 1), until=bool, wait=0)() == 1
+
+
 def test_until_still_polls_through_an_adapters_404(flaky):
     get = retry(doggedly.requests.Session().get, until=lambda it: it.ok, wait=0)
     assert get(flaky.script(404, 200)).ok
@@ -122,6 +145,20 @@ def test_idempotent_never_sends_a_file_that_the_function_has_drained(flaky):
     with pytest.raises(requests.HTTPError):
         upload(io.BytesIO(b"payload"))
     assert len(flaky.seen(url)) == 1
+
+
+def test_idempotent_resends_a_file_that_the_function_leaves_rewound(flaky):
+    url = flaky.script(503, 200)
+
+    @retry(idempotent=True, wait=0)
+    def upload(file):
+        try:
+            requests.post(url, file).raise_for_status()
+        finally:
+            file.seek(0)
+
+    upload(io.BytesIO(b"payload"))
+    assert [it["body"] for it in flaky.seen(url)] == ["payload"] * 2
 
 
 @pytest.mark.parametrize("put", [requests.put, lambda url, body: httpx.put(url, content=body)])

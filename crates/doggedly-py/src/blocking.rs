@@ -19,7 +19,7 @@ impl Run {
                 Step::Stop => return Ok(false),
                 Step::Sleep(seconds) => sleep(py, seconds)?,
                 Step::Slot => {
-                    let (wake, block) = SLOT_SIGNAL.get(py)?.call0()?.extract()?;
+                    let (wake, block) = SLOT_SIGNAL.call(py, ())?.extract()?;
                     invoke_with(&block, (true, self.on_slot(wake).unwrap_or(-1.0)))?;
                 }
                 Step::Await(_) => {
@@ -40,19 +40,13 @@ impl Run {
         kwargs: &Bound<'py, PyDict>,
         mut first: Option<PyResult<Bound<'py, PyAny>>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static DRIVE_FROM: Imported = Imported::new("doggedly._waiting", "drive_from");
+        static DRIVE_FROM: Imported = Imported::new("doggedly._driver", "drive_from");
         let py = function.py();
         while first.is_some() || self.wait(py)? {
             match first.take().unwrap_or_else(|| invoke(function, args, Some(kwargs))) {
                 Ok(work) if is_coroutine(&work)? => {
                     self.postpone();
-                    return DRIVE_FROM.get(py)?.call1((
-                        Call::from(self),
-                        work,
-                        function,
-                        args,
-                        kwargs,
-                    ));
+                    return DRIVE_FROM.call(py, (Call::from(self), work, function, args, kwargs));
                 }
                 Ok(result) if self.returned(&result)? => return Ok(result),
                 Ok(_) => {}

@@ -3,40 +3,32 @@
 use std::time::Duration;
 
 use doggedly::clock;
-use doggedly_core::Work;
 use pyo3::exceptions::{PyBaseException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 
 use crate::attempts::{Attempt, HeldBack};
 use crate::context::SHORTEST_TIMEOUT;
-use crate::observation;
-use crate::report::Outcome;
 use crate::run::{Run, Step};
 
 /// One call. Ask `wait` or `step` before each try, and report how the try ended.
-#[pyclass(module = "doggedly._native")]
+#[pyclass(subclass, module = "doggedly._native")]
 pub struct Call {
     /// None once the call is over.
     pub run: Option<Run>,
     /// An `Attempt` has been handed out, and has not reported yet.
     pub in_attempt: bool,
     pub held_back: HeldBack,
-    new_key: Option<String>,
 }
 
 impl From<Run> for Call {
     #[inline]
     fn from(run: Run) -> Self {
-        Self { run: Some(run), in_attempt: false, held_back: HeldBack(false), new_key: None }
+        Self { run: Some(run), in_attempt: false, held_back: HeldBack(false) }
     }
 }
 
 impl Call {
-    pub fn with_new_key(self, new_key: Option<String>) -> Self {
-        Self { new_key, ..self }
-    }
-
     #[inline]
     pub fn run(&mut self) -> PyResult<&mut Run> {
         self.run.as_mut().ok_or_else(over)
@@ -74,7 +66,7 @@ impl Call {
 
     /// The seconds that the try in flight has left, if it has a limit. Never zero.
     #[getter]
-    fn time_left(&self) -> Option<f64> {
+    pub fn time_left(&self) -> Option<f64> {
         Some(self.run.as_ref()?.time_left()?.max(SHORTEST_TIMEOUT).as_secs_f64())
     }
 
@@ -123,77 +115,6 @@ impl Call {
         let run = self.run()?;
         run.retrier.get().hedge.iter().for_each(|hedge| hedge.observe(clock::now() - run.started));
         Ok(())
-    }
-
-    /// The header and the idempotency key to add to the request, if it needs one.
-    #[getter]
-    fn new_key(&self) -> Option<(&str, &str)> {
-        let key = self.new_key.as_deref()?;
-        Some((self.run.as_ref()?.engine.policy().idempotency_header()?, key))
-    }
-
-    /// Says that the request's body cannot be sent a second time.
-    fn cannot_replay(&mut self) -> PyResult<()> {
-        if let Some((_, work)) = &mut self.run()?.request {
-            work.replayable = false;
-        }
-        Ok(())
-    }
-
-    /// The policy's connect and read timeouts for this request.
-    #[getter]
-    fn default_timeouts(&mut self) -> PyResult<(f64, f64)> {
-        let run = self.run()?;
-        let (policy, work) = (run.engine.policy(), run.request.as_ref().map(|(_, work)| *work));
-        let read = policy.read_timeout(work.unwrap_or_else(Work::default));
-        Ok((policy.connect_timeout().as_secs_f64(), read.as_secs_f64()))
-    }
-
-    /// The client's connect and read timeouts, with the policy's for those that it leaves open,
-    /// and neither beyond the try's limit.
-    #[pyo3(signature = (connect, read, /))]
-    fn timeouts(&mut self, connect: Option<f64>, read: Option<f64>) -> PyResult<(f64, f64)> {
-        let (defaults, left) =
-            (self.default_timeouts()?, self.time_left().unwrap_or(f64::INFINITY));
-        Ok((connect.unwrap_or(defaults.0).min(left), read.unwrap_or(defaults.1).min(left)))
-    }
-
-    /// Whether a response with this status is a failure.
-    #[pyo3(signature = (status, /))]
-    fn is_failure(&self, status: u16) -> bool {
-        self.run.as_ref().is_none_or(|run| run.engine.policy().is_failure(status))
-    }
-
-    /// Reports a response if it is no failure, and says whether it was none.
-    #[pyo3(signature = (status, headers, /))]
-    fn accepts(&mut self, status: u16, headers: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let accepted = !self.is_failure(status);
-        if accepted {
-            if matches!(status, 301..=303 | 307 | 308) {
-                let has_own_key = self.new_key.is_none();
-                self.run()?.redirected(headers.py(), status, has_own_key)?;
-            }
-            self.run()?.succeeded(&observation::hints(status, headers)?);
-        }
-        Ok(accepted)
-    }
-
-    /// Reports a failing response, or the error that its body ended in. True if a retry follows.
-    #[pyo3(signature = (outcome, status, headers, body, /))]
-    fn refused(
-        &mut self,
-        outcome: Bound<'_, PyAny>,
-        status: u16,
-        headers: &Bound<'_, PyAny>,
-        body: &[u8],
-    ) -> PyResult<bool> {
-        let outcome = match outcome.cast_into::<PyBaseException>() {
-            Ok(error) => Outcome::Raised(error.unbind()),
-            Err(other) => Outcome::Response(other.into_inner().unbind()),
-        };
-        let run = self.run()?;
-        run.judge(headers.py(), observation::refusal(status, headers, body)?, outcome, None)?;
-        Ok(!run.has_stopped())
     }
 
     /// Whether a loop over `attempts()` has another turn.

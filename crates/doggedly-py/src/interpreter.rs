@@ -46,9 +46,9 @@ pub fn invoke<'py>(
 /// [`invoke`] with a Rust tuple of arguments.
 pub fn invoke_with<'py>(
     function: &Bound<'py, PyAny>,
-    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    invoke(function, &args.into_pyobject(function.py())?, None)
+    invoke(function, &args.into_pyobject(function.py()).map_err(Into::into)?, None)
 }
 
 /// An attribute of a Python module, looked up on first use. A dotted path goes deeper.
@@ -71,6 +71,15 @@ impl Imported {
             names.try_fold(module, |owner, name| owner.getattr(name)).map(Bound::unbind)
         })?;
         Ok(found.bind(py))
+    }
+
+    /// Calls it through [`invoke`], as anything written in Python must be called.
+    pub fn call<'py>(
+        &self,
+        py: Python<'py>,
+        args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        invoke_with(self.get(py)?, args)
     }
 }
 

@@ -4,15 +4,19 @@ mod attempts;
 mod blocking;
 mod call;
 mod context;
+mod ending;
+mod headers;
 mod interpreter;
 mod nesting;
 mod observation;
+mod options;
 mod policy;
 #[cfg(feature = "proxies")]
 mod proxies;
 #[cfg(feature = "queue")]
 mod queue;
 mod report;
+mod request;
 mod retrier;
 mod run;
 mod slots;
@@ -41,11 +45,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<call::Call>()?;
     module.add_class::<observation::Observation>()?;
     module.add_class::<policy::Policy>()?;
+    module.add_class::<request::Request>()?;
     module.add_class::<retrier::Retrier>()?;
     module.add_class::<upstream::Upstream>()?;
     module.add_function(wrap_pyfunction!(attempts::attempts, module)?)?;
     module.add_function(wrap_pyfunction!(context::now, module)?)?;
     module.add_function(wrap_pyfunction!(context::remaining, module)?)?;
+    module.add_function(wrap_pyfunction!(observation::has_effect, module)?)?;
     module.add_function(wrap_pyfunction!(observation::is_transient, module)?)?;
     context::watch_for_forks(module)?;
     #[cfg(feature = "program")]

@@ -1,17 +1,15 @@
-//! From a Python exception or response to what the engine is told.
-
-use std::time::SystemTime;
+//! From a Python exception to what the engine is told.
 
 use doggedly_core::{
-    Cause, DatabaseCode, Failure, Hints, Kind, Next, Policy, Progress, Reason, Rng, Sent, Tick,
-    Work,
+    Cause, DatabaseCode, Failure, Kind, Next, Policy, Progress, Reason, Rng, Sent, Tick, Work,
 };
 use pyo3::exceptions::{PyBaseException, PyException, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
+use pyo3::types::PyDict;
 
-use crate::interpreter::{Imported, invoke_with};
+use crate::headers::refusal;
+use crate::interpreter::Imported;
 use crate::nesting::{self, Noted};
 use crate::policy::duration;
 
@@ -95,9 +93,9 @@ impl Observation {
         static BY_CLASS: Imported = Imported::new("doggedly._observe", "by_class_alone");
         static OBSERVE: Imported = Imported::new("doggedly._observe", "observe");
         let py = error.py();
-        let mut found = invoke_with(BY_CLASS.get(py)?, (error.get_type(),))?;
+        let mut found = BY_CLASS.call(py, (error.get_type(),))?;
         if found.is_none() || has_more_to_tell(error)? {
-            found = invoke_with(OBSERVE.get(py)?, (error, key_header))?;
+            found = OBSERVE.call(py, (error, key_header))?;
         }
         Self::with_notes(&found)
     }
@@ -105,7 +103,7 @@ impl Observation {
     /// Observes a result that `until` refused.
     pub fn of_unmet(result: &Bound<'_, PyAny>) -> PyResult<Self> {
         static OBSERVE: Imported = Imported::new("doggedly._observe", "observe_unmet");
-        let seen = Self::with_notes(&invoke_with(OBSERVE.get(result.py())?, (result,))?)?;
+        let seen = Self::with_notes(&OBSERVE.call(result.py(), (result,))?)?;
         Ok(Self { failure: Failure::unmet(), ..seen })
     }
 
@@ -140,9 +138,9 @@ impl Observation {
     }
 }
 
-/// Whether an exception has a cause, a context, attributes, or a frame that may belong to a client library.
+/// Whether an exception has a cause, a context, attributes, or a frame that may be a client's.
 fn has_more_to_tell(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
-    static WATCHED: Imported = Imported::new("doggedly._trace", "WATCHED");
+    static WATCHED: Imported = Imported::new("doggedly._operation", "WATCHED");
     let py = error.py();
     if !error.getattr(intern!(py, "__cause__"))?.is_none()
         || !error.getattr(intern!(py, "__context__"))?.is_none()
@@ -186,34 +184,9 @@ pub fn is_transient(error: &Bound<'_, PyBaseException>) -> PyResult<bool> {
         && failure.gave_up.is_none())
 }
 
-/// The failure for a response with a failing status.
-pub fn refusal(status: u16, headers: &Bound<'_, PyAny>, body: &[u8]) -> PyResult<Failure> {
-    Ok(Failure::status(status).with_hints(hints(status, headers)?.with_body(status, body)))
-}
-
-/// Reads headers given as pairs of `str` or `bytes`.
-pub fn hints(status: u16, headers: &Bound<'_, PyAny>) -> PyResult<Hints> {
-    let pairs = headers.try_iter()?.filter_map(|pair| {
-        let pair = pair.ok()?.cast_into::<PyTuple>().ok()?;
-        Some((Text(pair.get_item(0).ok()?), Text(pair.get_item(1).ok()?)))
-    });
-    Ok(Hints::parse(status, pairs, SystemTime::now()))
-}
-
-/// A header's name or value. Whatever is not text reads as empty.
-pub struct Text<'py>(pub Bound<'py, PyAny>);
-
-impl AsRef<[u8]> for Text<'_> {
-    fn as_ref(&self) -> &[u8] {
-        if let Ok(bytes) = self.0.cast::<PyBytes>() {
-            return bytes.as_bytes();
-        }
-        self.0.cast::<PyString>().map_or("", |text| text.to_str().unwrap_or_default()).as_bytes()
-    }
-}
-
-impl AsRef<str> for Text<'_> {
-    fn as_ref(&self) -> &str {
-        str::from_utf8(self.as_ref()).unwrap_or_default()
-    }
+/// Whether an operation by this name, such as POST or COMMIT, is unsafe to repeat by default.
+#[pyfunction]
+#[pyo3(signature = (method, /))]
+pub fn has_effect(method: Option<&str>) -> bool {
+    method.is_some_and(|method| !Work::request(method).idempotent_method)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::ErrorKind::InvalidData;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -13,9 +14,6 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyMapping, PyString};
 
 use crate::interpreter::{Imported, wrong_type};
-
-/// Far above any real policy file.
-const LARGEST_FILE: usize = 1 << 20;
 
 /// When and how often to retry: checked when it is made, immutable, and safe to share.
 ///
@@ -32,26 +30,19 @@ impl Policy {
         base: Option<&Bound<'_, PyAny>>,
         settings: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        from_arguments(base, settings).map(Self)
+        build(base, &Vec::from_iter(settings.into_iter().flatten())).map(Self)
     }
 
     /// Reads a policy from a TOML file.
     #[staticmethod]
     fn load(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        let refuse = |problem: &dyn std::fmt::Display| {
-            PyValueError::new_err(format!("{}: {problem}", path.display()))
-        };
-        // Python's `open`, for an OSError that names the file.
-        let file = py.import("io")?.call_method1("open", (path.as_os_str(), "rb"))?;
-        let bytes = file.call_method1("read", (LARGEST_FILE + 1,));
-        file.call_method0("close")?;
-        let bytes: Vec<u8> = bytes?.extract()?;
-        if bytes.len() > LARGEST_FILE {
-            return Err(refuse(&"over 1 MiB, so it cannot be a policy"));
+        match py.detach(|| doggedly::Policy::load(path)) {
+            Ok(policy) => Ok(Self(policy.into())),
+            Err(error) if error.kind() == InvalidData => {
+                Err(PyValueError::new_err(error.to_string()))
+            }
+            Err(error) => Err(error.into()),
         }
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let policy = Settings::from_toml(&text).and_then(|settings| settings.build());
-        policy.map(Self).map_err(|error| refuse(&error))
     }
 
     fn __repr__(&self) -> String {
@@ -85,13 +76,6 @@ impl Policy {
 pub type Keyword<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
 
 /// The policy for a signature `(policy=None, /, **keywords)`. The keywords override the policy.
-pub fn from_arguments(
-    base: Option<&Bound<'_, PyAny>>,
-    keywords: Option<&Bound<'_, PyDict>>,
-) -> PyResult<engine::Policy> {
-    build(base, &Vec::from_iter(keywords.into_iter().flatten()))
-}
-
 fn build(base: Option<&Bound<'_, PyAny>>, keywords: &[Keyword<'_>]) -> PyResult<engine::Policy> {
     let base = match base {
         Some(base) => {
@@ -110,7 +94,7 @@ fn build(base: Option<&Bound<'_, PyAny>>, keywords: &[Keyword<'_>]) -> PyResult<
     settings.build().map_err(refusal)
 }
 
-/// [`from_arguments`] for `attempts()`, which is given the same constants on every pass.
+/// [`build`] for `attempts()`, which is given the same constants on every pass.
 pub fn remembered(
     base: Option<&Bound<'_, PyAny>>,
     keywords: &[Keyword<'_>],

@@ -9,11 +9,11 @@ use doggedly_http::client::Log;
 use doggedly_http::proxy::{self, Blame, Need, PoolOptions, Proxy, Trouble};
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
+use pythonize::pythonize;
 
 use crate::interpreter::Imported;
 use crate::observation::Observation;
 use crate::policy::duration;
-use crate::report::to_python;
 
 pub fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
     let module = PyModule::new(parent.py(), "proxies")?;
@@ -81,14 +81,14 @@ impl Pool {
         let need = url.as_ref().map(Need::to).unwrap_or_default().careful(true).retry(retry);
         match self.pool.take_within(need, Duration::ZERO).transpose() {
             Ok(lease) => Ok(lease.map(Lease::new)),
-            Err(error) => Err(PyErr::from_value(
-                NO_EXIT.get(py)?.call1((error.message, error.kind.as_str()))?,
-            )),
+            Err(error) => {
+                Err(PyErr::from_value(NO_EXIT.call(py, (error.message, error.kind.as_str()))?))
+            }
         }
     }
 
     fn summary<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &serde_json::to_value(self.pool.summary()).map_err(refusal)?)
+        Ok(pythonize(py, &self.pool.summary())?)
     }
 
     fn close(&self, py: Python<'_>) {

@@ -4,36 +4,24 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use doggedly::shared::Shared;
-use doggedly::{Hedge, Origins, clock, idempotency};
+use doggedly::{Hedge, Origins, clock};
 use doggedly_core as engine;
-use doggedly_core::{Tick, Work};
-use pyo3::exceptions::{PyBaseException, PyException, PyTypeError, PyValueError};
+use doggedly_core::Tick;
+use pyo3::exceptions::{PyBaseException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::blocking::is_coroutine;
 use crate::call::Call;
 use crate::context;
-use crate::interpreter::{Imported, invoke, invoke_with, wrong_type};
-use crate::observation::Text;
+use crate::headers::Text;
+use crate::interpreter::{Imported, invoke, wrong_type};
+use crate::options::{GIVEN, Given, ask, checked};
 use crate::policy::{self, Policy};
+use crate::request::Request;
 use crate::run::Run;
 use crate::upstream::{Lead, Upstream};
-
-/// The options beside a policy's own keys, by their place in [`Retrier::options`].
-#[derive(Clone, Copy)]
-pub enum Given {
-    On,
-    Until,
-    Fallback,
-    OnRetry,
-    OnGiveUp,
-    Name,
-    Hedge,
-}
-
-const GIVEN: [&str; 7] = ["on", "until", "fallback", "on_retry", "on_give_up", "name", "hedge"];
 
 /// Starts calls. It never changes, so any number of threads and tasks can share it.
 #[pyclass(frozen, module = "doggedly._native")]
@@ -149,6 +137,15 @@ impl Retrier {
         self.policy.deadline().is_some() || self.policy.attempt_timeout().is_some()
     }
 
+    /// The guards of the upstream that was given, or else those of the origin.
+    #[inline]
+    pub fn guards_for(&self, origin: &str) -> engine::Upstream {
+        match &self.upstream {
+            Some(given) => given.get().guards().clone(),
+            None => self.origins.get_or_init(Box::default).get(origin),
+        }
+    }
+
     /// Starts the call of a function or a block.
     #[inline]
     pub fn start_run(this: &Bound<'_, Self>) -> PyResult<Run> {
@@ -256,20 +253,8 @@ impl Retrier {
         url: Py<PyAny>,
         host: Bound<'_, PyAny>,
         headers: &Bound<'_, PyAny>,
-    ) -> PyResult<Call> {
-        let retrier = this.get();
-        let upstream = match &retrier.upstream {
-            Some(given) => given.get().guards().clone(),
-            None => retrier.origins.get_or_init(Box::default).get(&origin(Text(host).as_ref())),
-        };
-        let (mut work, mut new_key) = (Work::request(method), None);
-        if let Some(header) = retrier.policy.idempotency_header() {
-            work.keyed = headers.call_method1(intern!(this.py(), "get"), (header,))?.is_truthy()?;
-            new_key = work.wants_key(&retrier.policy).map(|_| idempotency::fresh_key());
-            work.keyed |= new_key.is_some();
-        }
-        let run = Run::new(this, Some(upstream), Some((url, work)))?;
-        Ok(Call::from(run).with_new_key(new_key))
+    ) -> PyResult<Py<Request>> {
+        Request::start(this, method, url, Text(host).as_ref(), headers)
     }
 
     fn __iter__(this: &Bound<'_, Self>) -> PyResult<Call> {
@@ -277,8 +262,8 @@ impl Retrier {
     }
 
     fn __aiter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        static ASYNC_ATTEMPTS: Imported = Imported::new("doggedly._waiting", "AsyncAttempts");
-        ASYNC_ATTEMPTS.get(this.py())?.call1((Self::start(this)?,))
+        static ASYNC_ATTEMPTS: Imported = Imported::new("doggedly._driver", "AsyncAttempts");
+        ASYNC_ATTEMPTS.call(this.py(), (Self::start(this)?,))
     }
 
     /// A `requests.Session` can be pickled and copied, and so must its adapter.
@@ -293,68 +278,5 @@ impl Retrier {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.options.iter().try_for_each(|value| visit.call(value))
-    }
-}
-
-/// A predicate's answer. A coroutine is none, though it would count as true.
-#[inline]
-pub fn ask(option: &str, predicate: &Bound<'_, PyAny>, about: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let answer = invoke_with(predicate, (about,))?;
-    if is_coroutine(&answer)? {
-        answer.call_method0("close")?;
-        return Err(PyTypeError::new_err(format!(
-            "{option}: a predicate cannot be async; await the check in the retried function"
-        )));
-    }
-    answer.is_truthy()
-}
-
-/// An option's value in the form that it is used in, or why it cannot be.
-fn checked<'py>(option: &str, value: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    static IS_ASYNC: Imported = Imported::new("doggedly._decorator", "is_async");
-    let py = value.py();
-    let is_retriable_class = |class: &Bound<'_, PyAny>| {
-        class.cast::<PyType>().is_ok_and(|class| {
-            class.is_subclass_of::<PyException>().unwrap_or(false)
-                || class.is(py.get_type::<PyBaseException>())
-        })
-    };
-    match option {
-        "hedge" => Ok(value),
-        "name" if value.is_instance_of::<PyString>() => Ok(value),
-        "name" => Err(wrong_type(option, "text", &value)),
-        "on" if is_retriable_class(&value) => Ok(value),
-        "on" if value.is_instance_of::<PyType>() || !value.is_callable() => {
-            let classes = py.get_type::<PyTuple>().call1((&value,)).ok();
-            let all_fit = |classes: &Bound<'_, PyAny>| {
-                classes.cast::<PyTuple>().is_ok_and(|classes| {
-                    !classes.is_empty() && classes.iter().all(|class| is_retriable_class(&class))
-                })
-            };
-            classes.filter(all_fit).ok_or_else(|| {
-                PyTypeError::new_err(
-                    "on: expected subclasses of Exception, or a predicate; HTTP statuses go in \
-                     statuses=, and interruptions and cancellation are never retried",
-                )
-            })
-        }
-        _ if !value.is_callable() => Err(wrong_type(option, "a function of one argument", &value)),
-        "on" | "until" if IS_ASYNC.get(py)?.call1((&value,))?.is_truthy()? => {
-            Err(PyTypeError::new_err(format!("{option}: a predicate cannot be async")))
-        }
-        _ => Ok(value),
-    }
-}
-
-/// The scheme, host and port of a URL that a client has already normalised.
-fn origin(url: &str) -> std::borrow::Cow<'_, str> {
-    let Some(slash) = url.bytes().position(|byte| byte == b'/') else {
-        return url.into();
-    };
-    let (scheme, rest) = (&url[..slash], url[slash..].trim_start_matches('/'));
-    let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
-    match authority.rsplit_once('@') {
-        Some((_, host)) => format!("{scheme}//{host}").into(),
-        None => url[..url.len() - rest.len() + authority.len()].into(),
     }
 }

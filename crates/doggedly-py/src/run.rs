@@ -13,12 +13,13 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::context::{self, Entered};
+use crate::ending::{Ended, Outcome};
 use crate::nesting::{self, Hop};
 use crate::observation::Observation;
-use crate::report::{Ended, Outcome};
-use crate::retrier::{Given, Retrier, ask};
+use crate::options::{Given, ask};
+use crate::report::pass_on_warning;
+use crate::retrier::Retrier;
 use crate::slots::{self, Place, WakeOnDrop};
-use crate::upstream::pass_on_warning;
 
 /// Timers may fire this much before their time.
 const EARLY: Duration = Duration::from_millis(2);
@@ -75,7 +76,7 @@ pub struct Run {
     pub started: Tick,
     cut: Option<Tick>,
     /// How far the engine's clock is ahead, because a test has skipped waits.
-    lead: Duration,
+    pub lead: Duration,
     postponed: bool,
     /// A redirect led here from a request that was carried out, and is not safe to repeat.
     pub follows_delivery: bool,
@@ -105,6 +106,7 @@ impl Run {
         };
         if let Some((_, work)) = run.request {
             run.engine.set_work(work);
+            nesting::forget_spent(retrier.py())?;
             if let Some(hop) = Hop::take(retrier.py())? {
                 run.engine.within(hop.deadline.map_or(Tick::NEVER, |end| end + run.lead));
                 run.follows_delivery = hop.delivered;
@@ -122,17 +124,6 @@ impl Run {
             self.engine.within(limit + self.lead);
         }
         Ok(())
-    }
-
-    /// Reports that the answer is a redirect, which the client may follow with another call.
-    #[cold]
-    pub fn redirected(&self, py: Python<'_>, status: u16, has_own_key: bool) -> PyResult<()> {
-        let work = self.request.as_ref().map_or_else(Work::default, |(_, work)| *work);
-        let work = Work { marked: context::marked(py)?, ..work };
-        // Only the caller's key would be the same if a policy around this one tried again.
-        let repeatable = work.is_idempotent(self.engine.policy()) || (work.keyed && has_own_key);
-        let delivered = self.follows_delivery || (matches!(status, 301..=303) && !repeatable);
-        Hop { deadline: self.engine.deadline().map(|end| end - self.lead), delivered }.pass_on(py)
     }
 
     /// The time on the engine's clock.

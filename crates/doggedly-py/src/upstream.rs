@@ -14,8 +14,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::context;
-use crate::interpreter::{invoke_with, wrong_type};
+use crate::interpreter::wrong_type;
 use crate::policy::{duration, parsed, refusal};
+use crate::report::pass_on_warning;
 
 /// How far some guards' clock is ahead of the real one, because tests have skipped waits. It never
 /// goes back, or a pause that one test skipped would hold up the next.
@@ -53,15 +54,6 @@ impl Upstream {
         }
         &self.guards
     }
-}
-
-/// Logs that Redis has gone away, if that is news.
-pub fn pass_on_warning(py: Python<'_>, shared: &Shared) -> PyResult<()> {
-    if let Some(warning) = shared.take_warning() {
-        let logger = py.import("doggedly._report")?.call_method0("logger")?;
-        invoke_with(&logger.getattr("warning")?, ("%s", warning))?;
-    }
-    Ok(())
 }
 
 #[pymethods]

@@ -16,7 +16,6 @@ use serde_json::value::RawValue;
 use crate::context;
 use crate::interpreter::Imported;
 use crate::policy::duration;
-use crate::report::to_python;
 
 type Queue = doggedly_queue::Queue<Box<RawValue>>;
 /// `ids`, `kinds` and `reasons`.
@@ -146,7 +145,7 @@ fn filter((ids, kinds, reasons): Selection) -> PyResult<Filter> {
 }
 
 fn counts_as_dict<'py>(py: Python<'py>, counts: &Counts) -> PyResult<Bound<'py, PyAny>> {
-    to_python(py, &serde_json::to_value(counts).map_err(std::io::Error::from)?)
+    Ok(pythonize::pythonize(py, &counts)?)
 }
 
 fn raise(py: Python<'_>, error: &StoreError) -> PyErr {

@@ -24,7 +24,6 @@ use super::{Connection, OfThisProcess, counts_as_dict, raise};
 use crate::context::Entered;
 use crate::observation::Observation;
 use crate::policy::{parsed, refusal};
-use crate::report::to_python;
 use crate::retrier::Retrier;
 
 /// A thread that waits looks at Python's signals this often.
@@ -256,7 +255,7 @@ fn judged<'py>(
         final_state,
         ..Record::default()
     };
-    let record = to_python(py, &serde_json::to_value(&record).map_err(io::Error::from)?)?;
+    let record = pythonize::pythonize(py, &record)?;
     let (message, error) = failed.map(|failed| (failed.message, failed.error)).unzip();
     Ok((record, message.unwrap_or_default(), wait.as_secs_f64(), error))
 }

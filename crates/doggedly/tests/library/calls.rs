@@ -252,8 +252,13 @@ fn an_unchecked_senseless_policy_panics_before_any_try() {
 #[test]
 fn a_policy_file_is_read_as_editors_save_it() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "\u{feff}attempts = 2\r\n\r\nwait = '1ms'\r\n").unwrap();
-    assert_eq!(Policy::load(&file).unwrap().retry(reset::<()>).call().unwrap_err().attempts(), 2);
+    let text = "\u{feff}attempts = 2\r\n\r\nwait = '1ms'\r\n";
+    for saved in [Vec::from(text), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        std::fs::write(&file, saved).unwrap();
+        let policy = Policy::load(&file).unwrap();
+        assert_eq!(policy.retry(reset::<()>).call().unwrap_err().attempts(), 2);
+    }
+    assert!(Policy::load("/dev/zero").unwrap_err().to_string().contains("over 1 MiB"));
     std::fs::write(&file, "attempts = 2\nwiat = 1").unwrap();
     let message = Policy::load(&file).unwrap_err().to_string();
     assert!(message.starts_with(&format!("{}: line 2", file.path().display())), "{message}");

@@ -1,0 +1,75 @@
+"""The loop for coroutines. The one for blocking functions is in the extension."""
+
+from __future__ import annotations
+
+from ._waiting import sleep, slot, time_limit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ._native import Attempt, Call
+
+
+async def ready(call: Call, step: Any) -> bool:
+    """Waits until a try may leave, or the call has stopped. `step` is what `call.step()` gave."""
+    while not isinstance(step, bool):
+        if isinstance(step, float):
+            await sleep(step)
+        else:
+            await (slot(call) if step is None else step)
+        step = call.step()
+    return step
+
+
+async def drive(call: Call, function: Any, args: Any, kwargs: Any) -> Any:
+    """Makes the tries of a coroutine function."""
+    try:
+        while (step := call.step()) is True or await ready(call, step):
+            try:
+                if (seconds := call.time_left) is None:
+                    result = await function(*args, **kwargs)
+                else:
+                    with time_limit(seconds):
+                        result = await function(*args, **kwargs)
+            except Exception as error:
+                call.failed(error)
+            else:
+                if call.returned(result):
+                    return result
+        result = call.outcome()
+        return await result if hasattr(result, "cr_await") else result
+    except BaseException:
+        call.close()
+        raise
+
+
+async def drive_from(call: Call, first: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Takes over the call of a plain function that turned out to return a coroutine."""
+    made = [first]
+    return await drive(call, lambda: made.pop() if made else function(*args, **kwargs), (), {})
+
+
+class AsyncAttempts:
+    """What `async for` makes of `attempts()`."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __aiter__(self) -> AsyncAttempts:
+        return self
+
+    async def __anext__(self) -> Attempt:
+        call = self._call
+        try:
+            if not call.goes_on():
+                raise StopAsyncIteration
+            if (step := call.step()) is not True and not await ready(call, step):
+                call.outcome()
+        except BaseException:
+            call.close()
+            raise
+        seconds = call.time_left
+        return call.attempt(None if seconds is None else time_limit(seconds))

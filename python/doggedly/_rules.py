@@ -1,0 +1,190 @@
+"""What each class of exception says. Classes are known by name, so that no library is imported."""
+
+from __future__ import annotations
+
+import errno
+from functools import lru_cache
+
+from ._trace import package
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    # Keywords for an Observation. With none, the error says nothing and its cause is asked.
+    Finding = dict[str, Any]
+    Rule = Finding | Callable[[Any], Finding]
+
+_CONNECTION: Finding = {"kind": "connection"}
+_UNREACHED: Finding = {"kind": "connection", "sent": False}
+_CONNECT_TIMEOUT: Finding = {"kind": "connect_timeout", "sent": False}
+_READ_TIMEOUT: Finding = {"kind": "read_timeout"}
+_TLS: Finding = {"kind": "tls"}
+_PROXY: Finding = {"kind": "proxy"}
+_MALFORMED: Finding = {"kind": "malformed"}
+OTHER: Finding = {"kind": "other"}
+
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EHOSTDOWN)
+_LOGIN_REFUSED = ("authentication failed", "no password supplied", "no pg_hba.conf entry")
+
+
+def _os_error(error: OSError) -> Finding:
+    if error.errno in _NO_ROUTE or error.errno == errno.EADDRNOTAVAIL:
+        return _CONNECTION
+    _, tunnel, answer = str(error).partition("Tunnel connection failed: ")
+    return _proxy_refusal(answer) if tunnel else {}
+
+
+def _proxy_refusal(answer: object) -> Finding:
+    login = str(answer).startswith(("407", "Invalid username/password"))
+    return {"kind": "proxy_auth" if login else "proxy", "sent": False}
+
+
+def _ssl_error(error: Any) -> Finding:
+    cut = ("UNEXPECTED_EOF_WHILE_READING", "DECRYPTION_FAILED_OR_BAD_RECORD_MAC")
+    return _CONNECTION if getattr(error, "reason", None) in cut else _TLS
+
+
+def _status(status: object, headers: Any, body: object = None) -> Finding:
+    if not isinstance(status, int):
+        return OTHER
+    pairs = list(headers.items()) if headers else []
+    return {"status": status, "headers": pairs, "body": body if isinstance(body, bytes) else b""}
+
+
+def _response(error: Any) -> Finding:
+    response = error.response
+    if response is None:
+        return OTHER
+    # Not `.content`, which would read a body that the caller means to stream.
+    return _status(response.status_code, response.headers, getattr(response, "_content", None))
+
+
+def _aiohttp_response(error: Any) -> Finding:
+    # An answer that cannot be parsed is reported as a 400 that no server sent.
+    return _MALFORMED if error.__cause__ else _status(error.status, error.headers)
+
+
+def _postgres(error: Any) -> Finding:
+    if state := getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
+        return {"postgres": state}
+    return {}
+
+
+def _libpq(error: Any) -> Finding:
+    """libpq has no code for what goes wrong with a connection, only words."""
+    if coded := _postgres(error):
+        return coded
+    message = str(error)
+    if any(words in message for words in _LOGIN_REFUSED):
+        return {"kind": "auth"}
+    return OTHER if "does not exist" in message else _CONNECTION
+
+
+def _psycopg2(error: Any) -> Finding:
+    return _libpq(error) if "closed the connection" in str(error) else _postgres(error)
+
+
+def _mysql(error: Any) -> Finding:
+    number = error.args[0] if error.args else None
+    return {"mysql": number} if isinstance(number, int) and 0 <= number < 65536 else {}
+
+
+def _sqlite(error: Any) -> Finding:
+    busy = 5 if "database is locked" in str(error) else 1  # Python 3.10 gives no code.
+    return {"sqlite": getattr(error, "sqlite_errorcode", busy)}
+
+
+_RULES: dict[str, Rule] = {
+    "builtins.ConnectionRefusedError": _UNREACHED,
+    "builtins.ConnectionError": _CONNECTION,
+    "builtins.TimeoutError": _READ_TIMEOUT,
+    "builtins.OSError": _os_error,
+    "builtins.BaseExceptionGroup": lambda group: OTHER,
+    # A programming error is one whatever it was raised from.
+    "builtins.ArithmeticError": OTHER,
+    "builtins.AssertionError": OTHER,
+    "builtins.AttributeError": OTHER,
+    "builtins.LookupError": OTHER,
+    "builtins.NameError": OTHER,
+    "builtins.TypeError": OTHER,
+    "builtins.ValueError": OTHER,
+    "asyncio.IncompleteReadError": _CONNECTION,
+    "asyncio.TimeoutError": _READ_TIMEOUT,
+    "concurrent.TimeoutError": _READ_TIMEOUT,
+    "http.IncompleteRead": _CONNECTION,
+    "json.JSONDecodeError": _MALFORMED,
+    "socket.gaierror": _UNREACHED,
+    "ssl.SSLEOFError": _CONNECTION,
+    "ssl.SSLSyscallError": _CONNECTION,
+    "ssl.SSLZeroReturnError": _CONNECTION,
+    "ssl.SSLError": _ssl_error,
+    "sqlite3.Error": _sqlite,
+    "trio.TooSlowError": _READ_TIMEOUT,
+    "urllib.ContentTooShortError": _CONNECTION,
+    "urllib.HTTPError": lambda error: _status(error.code, error.headers),
+    "urllib.URLError": {},
+    "urllib3.ConnectTimeoutError": _CONNECT_TIMEOUT,
+    "urllib3.DecodeError": _MALFORMED,
+    "urllib3.NewConnectionError": _UNREACHED,
+    "urllib3.ProtocolError": _CONNECTION,
+    "urllib3.ProxyError": _PROXY,
+    "urllib3.ReadTimeoutError": _READ_TIMEOUT,
+    "requests.ChunkedEncodingError": _CONNECTION,
+    "requests.ConnectionError": _CONNECTION,
+    "requests.ConnectTimeout": _CONNECT_TIMEOUT,
+    "requests.ContentDecodingError": _MALFORMED,
+    "requests.HTTPError": _response,
+    "requests.JSONDecodeError": _MALFORMED,
+    "requests.ProxyError": _PROXY,
+    "requests.RequestException": OTHER,
+    "requests.SSLError": _TLS,
+    "requests.Timeout": _READ_TIMEOUT,
+    "httpx.ConnectError": _UNREACHED,
+    "httpx.ConnectTimeout": _CONNECT_TIMEOUT,
+    "httpx.DecodingError": _MALFORMED,
+    "httpx.HTTPError": OTHER,
+    "httpx.HTTPStatusError": _response,
+    "httpx.NetworkError": _CONNECTION,
+    "httpx.PoolTimeout": _CONNECT_TIMEOUT,
+    "httpx.ProxyError": _proxy_refusal,
+    "httpx.RemoteProtocolError": _CONNECTION,
+    "httpx.TimeoutException": _READ_TIMEOUT,
+    "aiohttp.ClientConnectionError": _CONNECTION,
+    "aiohttp.ClientConnectorError": _UNREACHED,
+    "aiohttp.ClientHttpProxyError": lambda error: _proxy_refusal(error.status),
+    "aiohttp.ClientPayloadError": _CONNECTION,
+    "aiohttp.ClientProxyConnectionError": _PROXY | {"sent": False},
+    "aiohttp.ClientResponseError": _aiohttp_response,
+    "aiohttp.ClientSSLError": _TLS | {"sent": False},
+    "aiohttp.ConnectionTimeoutError": _CONNECT_TIMEOUT,
+    "aiohttp.ContentEncodingError": _MALFORMED,
+    "aiohttp.ContentTypeError": _MALFORMED,
+    "aiohttp.ServerFingerprintMismatch": _TLS,
+    "aiohttp.ServerTimeoutError": _READ_TIMEOUT,
+    "aiohttp.TooManyRedirects": OTHER,
+    "openai.APIConnectionError": _CONNECTION,
+    "openai.APIStatusError": _response,
+    "openai.APITimeoutError": _READ_TIMEOUT,
+    "asyncpg.PostgresError": _postgres,
+    "psycopg.ConnectionTimeout": _CONNECT_TIMEOUT,
+    "psycopg.Error": _postgres,
+    "psycopg.OperationalError": _libpq,
+    "psycopg.PoolClosed": OTHER,
+    "psycopg2.Error": _psycopg2,
+    "psycopg2.OperationalError": _libpq,
+    "pymysql.MySQLError": _mysql,
+    "sqlalchemy.StaleDataError": {"kind": "conflict"},
+    "sqlalchemy.TimeoutError": _CONNECT_TIMEOUT,
+}
+
+# The errors of these may carry more than their class: a request, a response or another error.
+TELL_MORE = {name.partition(".")[0] for name in _RULES} - {"builtins"} | {"doggedly", "httpcore"}
+
+
+@lru_cache(maxsize=512)
+def rule_for(cls: type) -> Rule:
+    """The rule of the nearest base class that has one."""
+    names = (f"{package(base.__module__)}.{base.__name__}" for base in cls.__mro__)
+    return next((_RULES[name] for name in names if name in _RULES), {})

@@ -33,10 +33,7 @@ pub(super) fn failed(
     next: Next,
     now: Tick,
 ) {
-    let (state, wait) = match next {
-        Next::Retry { wait } => (FinalState::Retry, wait),
-        Next::Stop(reason) => (FinalState::Stopped(reason), Duration::ZERO),
-    };
+    let (state, wait) = (next.final_state(), next.wait());
     emit(run, &Line { state, status, wait, ended: Some(now), detail });
 }
 

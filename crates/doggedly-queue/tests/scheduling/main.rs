@@ -1,10 +1,18 @@
 //! The scheduler and the guards, in virtual time.
 
-mod by_hand;
 mod halts;
+mod jobs;
 mod limits;
+mod memory;
+mod order;
 mod outages;
+mod patience;
+mod pauses;
+mod probes;
 mod published;
+mod redirects;
+mod rig;
+mod shares;
 
 use doggedly_core::Settings;
 use doggedly_queue::simulator::{Scenario, Trace};

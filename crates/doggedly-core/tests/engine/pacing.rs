@@ -1,3 +1,9 @@
+mod client;
+mod cruising;
+mod measuring;
+mod searching;
+mod strays;
+
 use std::cell::Cell;
 
 use doggedly_core::{

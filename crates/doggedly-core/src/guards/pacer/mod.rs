@@ -170,9 +170,7 @@ impl Pacer {
     }
 
     fn run_free(&mut self) {
-        let Self { refusals, slowed_at, strays, .. } = *self;
-        *self =
-            Self { refusals, refusals_before_run: refusals, slowed_at, strays, ..Self::default() };
+        *self = Self { slowed_at: self.slowed_at, strays: self.strays, ..Self::default() };
     }
 
     pub fn accepted(&mut self, ticket: Ticket) {

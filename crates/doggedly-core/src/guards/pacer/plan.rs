@@ -68,9 +68,16 @@ impl Planner {
         self.setbacks = if cruised { self.setbacks.saturating_add(1) } else { 0 };
         // Whatever the fit says, a rate that is refused time after time must come down.
         let ceiling = refusal.rate * (1.0 - 0.01 * 2f64.powi(self.setbacks.min(5) as i32));
-        let rate = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN)
+        let fitted = (window.unwrap_or_else(|| bucket.best_guess(searched)) * MARGIN)
             .min(ceiling)
             .max(floor.min(refusal.rate) * 0.97);
+        // Only a deep bucket can bear a cruise that is too fast. Elsewhere, a probe that ends just
+        // under the cruise has counted coarsely, and would wear the rate down a little each time.
+        let no_savings = window.is_some() || bucket.is_shallow();
+        let rate = match refusal.phase {
+            Phase::Probe { from, .. } if no_savings && (0.9 * from..from).contains(&fitted) => from,
+            _ => fitted,
+        };
         self.compare(refusal.learned.map(|before| rate / before), bucket);
 
         // A few 429s that name no time may have been strays, until a probe ends at the same rate.

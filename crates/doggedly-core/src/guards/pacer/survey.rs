@@ -39,9 +39,8 @@ impl Survey {
     /// Takes in a run that was refused at the rate `fastest`.
     pub fn measure(&mut self, run: Run, fastest: f64) -> Measurement {
         let (first, pause) = (self.runs.is_empty(), run.pause);
-        let previous = self.runs.back().unwrap_or(&self.wave);
-        let silence = run.start().at - previous.end.at;
-        let floor = previous.pause.max(pause).max(1.0).max(silence).recip();
+        let silence = run.start().at - self.runs.back().unwrap_or(&self.wave).end.at;
+        let floor = silence.max(pause).max(1.0).recip();
         if self.runs.len() == RUNS_FOR_A_BUCKET {
             self.runs.pop_front();
         }
@@ -49,9 +48,10 @@ impl Survey {
         let runs: Vec<_> = [&self.wave].into_iter().chain(&self.runs).collect();
         let latest = |count: usize| &runs[runs.len().saturating_sub(count)..];
         let bucket = fit::bucket(&self.wave, &self.wave_rate, latest(RUNS_FOR_A_BUCKET), fastest);
-        // Fixed windows let more through than any bucket that fits the same refusals.
-        let window =
-            fit::window(latest(RUNS_FOR_WINDOWS)).filter(|rate| *rate > 1.1 * bucket.most_rate);
+        // Fixed windows let more through than any bucket that fits the same refusals. Two refusals
+        // can fit some window by chance, so at first the difference must be clear.
+        let to_beat = bucket.most_rate * if first { 1.1 } else { 1.0 };
+        let window = fit::window(latest(RUNS_FOR_WINDOWS)).filter(|rate| *rate > to_beat);
         if first {
             self.wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
         }

@@ -35,12 +35,13 @@ fn an_unannounced_limit_is_used_almost_fully_with_almost_no_waste() {
 #[test]
 fn a_low_limit_costs_few_requests() {
     for (ideal, time) in [(15, 1.32), (60, 1.17)] {
-        for (rate, burst) in [(5, 1), (5, 5), (8, 20), (10, 10), (20, 2), (20, 20)] {
+        for (rate, burst) in [(5, 1), (5, 5), (8, 5), (8, 20), (10, 10), (13, 1), (20, 2), (20, 20)]
+        {
             for hint in WITH_AND_WITHOUT {
                 always(&bucket(rate, burst, ideal, hint), 12, |trace| {
                     all_done(trace)
                         && seconds(trace) <= time * f64::from(ideal)
-                        && trace.throttled <= u64::from(5 + rate)
+                        && trace.throttled <= u64::from(12.min(5 + rate))
                 });
             }
         }

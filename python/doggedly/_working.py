@@ -8,21 +8,20 @@ import inspect
 import json
 import logging
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._callables import is_async, refuse_async_callbacks
 from ._context import skipped
-from ._report import Event, logger, report
+from ._report import Event, report
+from ._signals import SecondSignal, graceful_signals
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Iterable
-    from types import FrameType
     from typing import TypeAlias, TypeVar
 
     from typing_extensions import Self
@@ -142,11 +141,18 @@ class Shift:
             return self._handler(payload, Job(attempt.id, attempt.attempt))
         return self._handler(payload)
 
-    def _failed(self, attempt: Any, error: Exception) -> None:
-        try:
-            attempt.failed(error, type(error).__qualname__, _message(error))
-        except Exception as fault:
-            self._give_up(fault)
+    def _raised(self, attempt: Any, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            try:
+                attempt.failed(error, type(error).__qualname__, _message(error))
+            except Exception as fault:
+                self._give_up(fault)
+        elif isinstance(error, SecondSignal):
+            attempt.abandon()
+            raise error
+        else:
+            self._give_up(error)
+            attempt.abandon()
 
     def _refuse(self, attempt: Any, result: Any, problem: str) -> None:
         """Ends the work, for a handler that returned something in place of doing the job."""
@@ -171,7 +177,7 @@ class Shift:
 
     def run(self) -> Any:
         """Works on this thread, and on more if the concurrency calls for them."""
-        with _graceful_signals(self.stop), contextlib.closing(self):
+        with graceful_signals(self.stop), contextlib.closing(self):
             if is_async(self._handler):
                 return self._run_in_new_loop()
             refuse_async_callbacks(dict(self._options))
@@ -209,14 +215,8 @@ class Shift:
     def _make(self, attempt: Any) -> None:
         try:
             result = self._call(attempt)
-        except Exception as error:
-            self._failed(attempt, error)
-        except _SecondSignal:
-            attempt.abandon()
-            raise
-        except BaseException as fault:
-            self._give_up(fault)
-            attempt.abandon()
+        except BaseException as error:
+            self._raised(attempt, error)
         else:
             if result is not None and (inspect.isawaitable(result) or inspect.isgenerator(result)):
                 advice = "make it `async def`, or use work_async"
@@ -238,30 +238,40 @@ class Shift:
     async def run_async(self) -> Any:
         """Works in the running loop, with a task for each try."""
         import asyncio
-        from concurrent.futures import ThreadPoolExecutor
 
         loop = asyncio.get_running_loop()
         tasks: set[asyncio.Future[None]] = set()
-        # Not the loop's own executor, which handlers may fill.
-        waiter = ThreadPoolExecutor(1, "doggedly")
+        over: asyncio.Future[None] = loop.create_future()
+
+        def take_all() -> None:
+            if over.done():
+                return
+            try:
+                os.read(bell, 1)
+                while taken := self._worker.take():
+                    make = self._announce if isinstance(taken, tuple) else self._make_async
+                    if work := make(taken):
+                        task = asyncio.ensure_future(work, loop=loop)
+                        tasks.add(task)
+                        task.add_done_callback(tasks.discard)
+                if taken is False:
+                    over.set_result(None)
+            except SecondSignal:
+                raise
+            except BaseException as fault:
+                over.set_exception(fault)
+
         self._start()
+        loop.add_reader(bell := self._worker.bell(), take_all)
         try:
-            while (taken := self._worker.take()) is not False:
-                if taken is None:
-                    await loop.run_in_executor(waiter, self._worker.wait)
-                elif work := (
-                    self._announce(taken) if isinstance(taken, tuple) else self._make_async(taken)
-                ):
-                    task: asyncio.Future[None] = asyncio.ensure_future(work)
-                    tasks.add(task)
-                    task.add_done_callback(tasks.discard)
+            await over
         except BaseException:
             self._worker.abort()
             for unfinished in tasks:
                 unfinished.cancel()
             raise
         finally:
-            waiter.shutdown(wait=False)
+            loop.remove_reader(bell)
             await asyncio.gather(*tasks, return_exceptions=True)
         return self._end()
 
@@ -272,14 +282,8 @@ class Shift:
                 return self._refuse(attempt, result, "the handler left its work undone")
             if inspect.isawaitable(result):
                 await (result if attempt.timeout is None else _within(attempt.timeout, result))
-        except Exception as error:
-            self._failed(attempt, error)
-        except _SecondSignal:
-            attempt.abandon()
-            raise
-        except BaseException as fault:
-            self._give_up(fault)
-            attempt.abandon()
+        except BaseException as error:
+            self._raised(attempt, error)
         else:
             attempt.done()
 
@@ -316,49 +320,3 @@ def _message(error: Exception) -> bytes:
         return str(error).encode(errors="replace")
     except Exception:
         return b"(its message cannot be shown)"
-
-
-class _SecondSignal(KeyboardInterrupt):
-    """Cuts the tries in flight. Unlike other exceptions, asyncio lets this kind through at once."""
-
-
-@contextlib.contextmanager
-def _graceful_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """Holds back Ctrl-C and SIGTERM until the block ends, unless the program handles them itself.
-
-    A try that is cut may have taken effect, which would make a failure of a healthy job.
-    """
-    usual: dict[int, Any] = {
-        signal.SIGINT: signal.default_int_handler,
-        signal.SIGTERM: signal.SIG_DFL,
-    }
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    ours = [each for each in usual if on_main_thread and signal.getsignal(each) is usual[each]]
-    process = os.getpid()
-    received: list[int] = []
-
-    def restore() -> None:
-        for each in ours:
-            if signal.getsignal(each) is receive:
-                signal.signal(each, usual[each])
-
-    def receive(number: int, _: FrameType | None) -> None:
-        if os.getpid() != process:
-            # A child that a handler has forked inherits this function, but has no work to finish.
-            restore()
-            return signal.raise_signal(number)
-        received.append(number)
-        if len(received) > 1:
-            raise _SecondSignal
-        stop()
-        logger().warning("stopping once the tries in flight have ended; signal again not to wait")
-
-    for each in ours:
-        signal.signal(each, receive)
-    try:
-        with contextlib.suppress(_SecondSignal):
-            yield
-    finally:
-        restore()
-    if received:
-        signal.raise_signal(received[-1])

@@ -51,6 +51,8 @@ async def assert_no_leak(call):
         for _ in range(count):
             with suppress(Exception):
                 await call()
+            # asyncio keeps cancelled timers until its loop turns, which no call here may need.
+            await asyncio.sleep(0)
         return usage()
 
     before, after = await calls(300), await calls(CALLS)

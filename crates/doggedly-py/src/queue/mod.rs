@@ -1,5 +1,7 @@
 //! The durable queue, as `python/doggedly/_queue.py` uses it.
 
+mod attempt;
+mod inbox;
 mod worker;
 
 use std::cell::RefCell;

@@ -131,6 +131,14 @@ fn the_log_starts_over_while_the_worker_commits() {
 }
 
 #[test]
+fn a_copy_without_a_log_is_worked_as_the_original_would_be() {
+    let place = Place::file();
+    drop(place.loaded(["post"]));
+    sqlite(&path(&place), "PRAGMA journal_mode = DELETE");
+    assert_eq!(always_done().finish(&place.open(), options(1, &[])).counts.done, 1);
+}
+
+#[test]
 fn the_temporary_state_passes_results_on_and_keeps_none() {
     let batch = Batch::open(&Location::Temporary, "default").unwrap();
     load(&batch, numbered("job", 100)).unwrap();

@@ -112,6 +112,27 @@ fn a_connection_that_keeps_dropping_loses_and_repeats_nothing() {
 }
 
 #[test]
+fn a_frozen_server_holds_neither_a_caller_nor_an_aborted_worker() {
+    let (server, control) = (Server::own(), Control::default());
+    let place = Place::at(&server.url);
+    let (batch, onlooker, handler) = (place.loaded(["get"]), place.inspect(), script(|_| None));
+    let (report, frozen) = block_on(async {
+        let freeze = async {
+            until(|| !handler.tried().is_empty()).await;
+            let frozen = server.freeze();
+            control.abort();
+            frozen
+        };
+        tokio::join!(batch.work(&handler, options(1, &[]), &control), freeze)
+    });
+    assert!(matches!(report, Err(StoreError::Storage { .. })), "{report:?}");
+    let error = onlooker.counts().unwrap_err().to_string();
+    assert!(error.contains("does not answer"), "{error}");
+    drop(frozen);
+    assert_eq!(onlooker.counts().unwrap().pending, 1);
+}
+
+#[test]
 fn the_rate_is_the_total_of_all_workers() {
     let (place, handler, began) = (Place::postgres(), always_done(), Instant::now());
     together(&place, &numbered("job", 150), 3, |batch| {

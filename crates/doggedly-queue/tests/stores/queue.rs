@@ -10,6 +10,8 @@ use crate::support::*;
 on_both_stores!(
     jobs_run_once_in_order_and_ids_deduplicate,
     a_delay_is_kept,
+    jobs_that_no_worker_has_seen_are_counted_and_outlast_pruning,
+    a_handler_may_put_more_jobs,
     errors_are_classified_and_recorded_without_secrets,
     the_callers_rule_replaces_the_classifier,
     a_panic_or_a_foreign_payload_fails_only_its_job,
@@ -46,6 +48,41 @@ fn a_delay_is_kept(place: Place) {
         move |_| if put_at.elapsed() >= Duration::from_millis(400) { Ok(()) } else { Err("early") };
     assert_eq!(queue.worker().run_blocking(on_time).unwrap().done, 1);
     assert!(queue.put(Entry::new(2).delay(Duration::MAX)).unwrap());
+}
+
+fn jobs_that_no_worker_has_seen_are_counted_and_outlast_pruning(place: Place) {
+    let (queue, seen) = (place.queue::<u32>(), Mutex::new(Vec::new()));
+    let work = || {
+        block_on(queue.worker().run(async |task| {
+            seen.lock().unwrap().push(task.payload);
+            Ok::<_, ()>(())
+        }))
+    };
+    queue.put(1).unwrap();
+    work().unwrap();
+    assert_eq!(queue.prune().unwrap(), 1);
+    queue.put(2).unwrap();
+    assert_eq!((queue.counts().unwrap().pending, queue.prune().unwrap()), (1, 0));
+    queue.put(3).unwrap();
+    queue.put_many([Entry::new(4).delay(Duration::from_nanos(1)), Entry::new(5)]).unwrap();
+    queue.put(6).unwrap();
+    assert_eq!(place.inspect().counts().unwrap().pending, 5);
+    let counts = work().unwrap();
+    assert_eq!((counts.jobs, counts.done), (6, 6));
+    let mut seen = seen.into_inner().unwrap();
+    seen.sort_unstable();
+    assert_eq!(seen, [1, 2, 3, 4, 5, 6]);
+}
+
+fn a_handler_may_put_more_jobs(place: Place) {
+    let queue = place.queue::<u32>();
+    queue.put(20).unwrap();
+    let producer = queue.clone();
+    let count_down = move |task: Task<u32>| match task.payload {
+        0 => Ok(()),
+        left => producer.put(left - 1).map(drop),
+    };
+    assert_eq!(queue.worker().run_blocking(count_down).unwrap().done, 21);
 }
 
 fn errors_are_classified_and_recorded_without_secrets(place: Place) {

@@ -50,6 +50,24 @@ impl Server {
         script
     }
 
+    /// Freezes every process of a server of the test's own, until the result is dropped.
+    pub fn freeze(&self) -> impl Drop {
+        struct Frozen(Vec<String>);
+        impl Drop for Frozen {
+            fn drop(&mut self) {
+                let _ =
+                    Command::new("sh").args(["-c", "kill -CONT $@", "-"]).args(&self.0).status();
+            }
+        }
+        let mut processes =
+            self.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'doggedly'");
+        let pid_file = fs::read_to_string(self.data().join("postmaster.pid")).unwrap();
+        processes.extend(pid_file.lines().next().map(Into::into));
+        let stop = Command::new("sh").args(["-c", "kill -STOP $@", "-"]).args(&processes).status();
+        assert!(stop.unwrap().success());
+        Frozen(processes)
+    }
+
     pub fn location(&self) -> Location {
         Location::parse(&self.url)
     }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use bytes::Bytes;
 
 use super::Tables;
+use super::fault::{Outcome, damaged};
 use super::lease::{LANE_COLUMNS, Lease};
-use super::link::{Outcome, damaged};
 use super::schema::{FRESH, UNCLAIMED};
 use crate::store::{
     CLAIM_BYTES, Claim, Claimed, ClaimedJob, JobNumber, Key, Lane, LaneNumber, Pick, sample_points,

@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use tokio_postgres::types::ToSql;
 
+use super::fault::{Outcome, damaged};
 use super::lease::{LANE_COLUMNS, Lease};
-use super::link::{Outcome, damaged};
 use super::schema::UNCLAIMED;
 use super::{Tables, tally};
 use crate::store::{Change, Commit, Failed, JobNumber, Key, Lane};

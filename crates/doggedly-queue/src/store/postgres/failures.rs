@@ -3,7 +3,7 @@
 use doggedly_core::Reason;
 
 use super::Tables;
-use super::link::{Outcome, damaged};
+use super::fault::{Outcome, damaged};
 use crate::counts::Tally;
 use crate::error::StoreError;
 use crate::job::{Details, FailedJob, Filter, Retried};

@@ -11,7 +11,7 @@ use doggedly::clock;
 use doggedly_core::Tick;
 use tokio_postgres::Row;
 
-use super::link::{Outcome, damaged};
+use super::fault::{Outcome, damaged};
 use super::schema::{self, UNCLAIMED};
 use super::{Tables, tally};
 use crate::counts::Tally;

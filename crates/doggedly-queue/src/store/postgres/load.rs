@@ -7,8 +7,9 @@ use std::time::{Duration, SystemTime};
 use tokio_postgres::error::SqlState;
 
 use super::Tables;
-use super::link::{Fault, Outcome, Session};
+use super::fault::{Fault, Outcome};
 use super::schema::{self, SET_ASIDE, UNCLAIMED};
+use super::session::Session;
 use crate::counts::Tally;
 use crate::error::StoreError;
 use crate::load::{Input, Load, Loaded};

@@ -4,20 +4,25 @@ mod address;
 mod claim;
 mod commit;
 mod failures;
+mod fault;
 mod lease;
 mod link;
 mod load;
 mod schema;
+mod session;
 mod tally;
+mod watchdog;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use doggedly_core::Tick;
 
+use self::fault::{Outcome, damaged};
 use self::lease::{GRACE, Lease};
-use self::link::{Link, Outcome, Session, damaged};
+use self::link::Link;
 use self::schema::FRESH;
+use self::session::Session;
 use super::{
     Claim, Claimed, Commit, FailureVisitor, GiveUp, Header, Lane, LaneNumber, News, Order, Purpose,
     Put, QUEUE_LANE, ResultVisitor, Slots, Store, new_salt, stored_time,
@@ -109,6 +114,7 @@ impl<'a> Tables<'a> {
             n,
             "(SELECT unnest(array['pending', 'revision']), count(*) FROM added) AS c (name, count)",
         );
+        // `IS TRUE` makes `IN` look into a hash table. As a join it would be a loop in a loop.
         let put = format!(
             "WITH new AS (
                  SELECT nextval('doggedly.jobs_{n}_job_seq') AS job, *
@@ -120,7 +126,7 @@ impl<'a> Tables<'a> {
                  INSERT INTO doggedly.pending_{n} (job, lane, due, size)
                  SELECT job, {QUEUE_LANE}, CASE delay WHEN 0 THEN {FRESH}
                      ELSE least(doggedly.clock()::numeric + delay, {})::bigint END, octet_length(payload)
-                 FROM new WHERE job = ANY (array(TABLE added))
+                 FROM new WHERE (job IN (TABLE added)) IS TRUE
              ), counts AS ({count})
              SELECT count(*) FROM added",
             i64::MAX
@@ -170,7 +176,7 @@ impl Postgres {
             })?;
             Ok(Self { link, place: place.clone(), name, number, input: None, lease: None })
         };
-        open().map_err(|fault: link::Fault| fault.at(&place))
+        open().map_err(|fault: fault::Fault| fault.at(&place))
     }
 
     /// Runs `body` on the batch, again if the connection is lost. One never loaded is empty.

@@ -1,6 +1,7 @@
 //! The layout of the `doggedly` schema.
 
-use super::link::{Outcome, Session};
+use super::fault::Outcome;
+use super::session::Session;
 use crate::error::StoreError;
 
 const VERSION: i32 = 1;

@@ -1,7 +1,7 @@
 //! A batch's counts, as named rows that many writers add to.
 
 use super::Tables;
-use super::link::Outcome;
+use super::fault::Outcome;
 use crate::counts::Tally;
 
 const SHARDS: i32 = 32;

@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use rusqlite::{Connection, ffi};
 
 use super::{Outcome, file};
-use crate::store::{Commit, fork};
+use crate::store::fork;
 
 /// About how much the log grows before it is moved.
 const EVERY_BYTES: usize = 12 << 20;
@@ -19,7 +19,7 @@ const EVERY_BYTES: usize = 12 << 20;
 const MOST_BYTES: usize = 48 << 20;
 /// The pages that every commit writes, whatever it holds.
 const COMMIT_BYTES: usize = 16 << 10;
-const CHANGE_BYTES: usize = 64;
+
 /// The thread is done once a pass finds so few new pages, or after so many passes.
 const FEW_PAGES: i64 = 128;
 const MOST_PASSES: usize = 6;
@@ -31,10 +31,8 @@ pub(super) struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// Not after it, where a failure would leave tries written ahead that never left.
-    pub fn before_commit(&mut self, db: &Connection, path: &Path, commit: &Commit) -> Outcome<()> {
-        self.grown +=
-            COMMIT_BYTES + commit.changes.len() * CHANGE_BYTES + commit.tally.result_bytes as usize;
+    pub fn before_write(&mut self, db: &Connection, path: &Path, bytes: usize) -> Outcome<()> {
+        self.grown += COMMIT_BYTES + bytes;
         if self
             .thread
             .as_ref()

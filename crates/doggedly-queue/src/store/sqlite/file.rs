@@ -19,6 +19,11 @@ const BUSY_POLLS: i32 = 240_000;
 /// No database is shorter, though SQLite takes a one-byte file for an empty one.
 const SHORTEST_DATABASE: u64 = 512;
 
+/// A queue's writes are many and small, and each costs whole pages.
+const QUEUE_PAGE_BYTES: i64 = 1024;
+/// How long the log gets while no worker looks after it.
+const LOG_BYTES: i64 = 4 << 20;
+
 const SETTINGS: &str = "PRAGMA cache_size = -8192; PRAGMA secure_delete = OFF;";
 
 /// SQLite keeps it in memory while it is small, and in an unlinked file beyond that.
@@ -85,11 +90,24 @@ pub(super) fn connect(path: &Path) -> Outcome<Connection> {
 }
 
 /// Makes an empty file a state file. Several processes may do so at once.
-pub(super) fn initialise(db: &Connection, path: &Path) -> Outcome<()> {
+pub(super) fn initialise(db: &Connection, path: &Path, for_queue: bool) -> Outcome<()> {
     // The file may have come from `mktemp` or `touch`. SQLite gives its mode to the -wal file.
     #[cfg(unix)]
     fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
     db.execute_batch("PRAGMA synchronous = OFF")?;
+    if for_queue {
+        db.pragma_update(None, "page_size", QUEUE_PAGE_BYTES)?;
+    }
+    keep_log(db)?;
+    write(db, || {
+        if db.query_row("PRAGMA user_version", [], |row| row.get::<_, i64>(0))? == 0 {
+            schema::create_file(db)?;
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn keep_log(db: &Connection) -> Outcome<()> {
     // Changing the journal's mode does not wait for a lock as other statements do.
     let mut polls = 0;
     while let Err(error) = db.execute_batch("PRAGMA journal_mode = WAL") {
@@ -99,21 +117,29 @@ pub(super) fn initialise(db: &Connection, path: &Path) -> Outcome<()> {
         }
         thread::sleep(BUSY_POLL);
     }
-    write(db, || {
-        if db.query_row("PRAGMA user_version", [], |row| row.get::<_, i64>(0))? == 0 {
-            schema::create_file(db)?;
-        }
-        Ok(())
-    })
+    Ok(())
 }
 
 pub(super) fn configure(db: &Connection) -> Outcome<()> {
     db.execute_batch(SETTINGS)?;
+    checkpoint_within_commits(db, true)?;
     Ok(db.execute_batch(
         "PRAGMA synchronous = NORMAL;
          PRAGMA fullfsync = ON;
          PRAGMA journal_size_limit = 67108864;",
     )?)
+}
+
+pub(super) fn checkpoint_within_commits(db: &Connection, on: bool) -> Outcome<()> {
+    let page: i64 = db.pragma_query_value(None, "page_size", |row| row.get(0))?;
+    Ok(db.pragma_update(None, "wal_autocheckpoint", if on { LOG_BYTES / page } else { 0 })?)
+}
+
+/// A file that goes with the database. As in SQLite, it lies where any links lead.
+pub(super) fn beside(database: &Path, suffix: &str) -> io::Result<PathBuf> {
+    let mut path = fs::canonicalize(database)?.into_os_string();
+    path.push(suffix);
+    Ok(path.into())
 }
 
 fn owner_only() -> OpenOptions {
@@ -142,8 +168,7 @@ impl RunLock {
     }
 
     pub fn take(database: &Path, suffix: &str, place: &str) -> Outcome<Self> {
-        let mut path = fs::canonicalize(database)?.into_os_string();
-        path.push(suffix);
+        let path = beside(database, suffix)?;
         loop {
             let file = owner_only().create(true).truncate(false).open(&path)?;
             match file.try_lock() {
@@ -152,8 +177,8 @@ impl RunLock {
                 }
                 Err(TryLockError::Error(error)) => return Err(error.into()),
                 // The last holder may have removed the file since we opened it.
-                Ok(()) if is_at(&file, path.as_ref())? => {
-                    let lock = Self { file, path: Some(path.into()), also_remove: None };
+                Ok(()) if is_at(&file, &path)? => {
+                    let lock = Self { file, path: Some(path), also_remove: None };
                     // It may have removed the database too.
                     return Ok(fs::metadata(database).map(|_| lock)?);
                 }

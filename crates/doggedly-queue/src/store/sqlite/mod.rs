@@ -1,8 +1,10 @@
 //! The store in a SQLite file: one worker, and any number of readers and producers.
 
+mod arrivals;
 mod checkpoint;
 mod claim;
 mod commit;
+mod durability;
 mod failures;
 mod fault;
 mod file;
@@ -19,10 +21,11 @@ use rusqlite::config::DbConfig;
 
 use self::checkpoint::Checkpoints;
 use self::claim::Cursors;
+use self::durability::Durability;
 use self::fault::{Fault, Outcome, damaged};
 use self::file::RunLock;
 use self::flight::Flight;
-use self::tables::{Tables, insert_rows, write};
+use self::tables::{Tables, insert_rows, snapshot, write};
 use super::{
     Claim, Claimed, Commit, FailureVisitor, Header, Lane, LaneNumber, News, Order, Purpose, Put,
     ResultVisitor, Store,
@@ -32,6 +35,9 @@ use crate::error::{Result, StoreError};
 use crate::job::{Filter, Retried};
 use crate::load::{Input, Load, Loaded};
 use crate::location::Location;
+
+/// About what a row takes besides its payload or result.
+const ROW_BYTES: usize = 64;
 
 pub(super) struct Sqlite {
     // Fields drop in order: the file is left alone, then closed, and then another run may enter.
@@ -45,9 +51,7 @@ pub(super) struct Sqlite {
     number: Option<i64>,
     cursors: Cursors,
     flight: Flight,
-    syncing: bool,
-    /// A new file's header is not synced until it matters: without it, the log would be discarded.
-    header_synced: bool,
+    durability: Durability,
     /// This run made the file, and so removes it again if it loads nothing.
     created: bool,
     working: bool,
@@ -75,7 +79,7 @@ impl Sqlite {
                     file_lock = Some(RunLock::take(path, "-lock", place)?);
                 }
                 if is_empty {
-                    file::initialise(&db, path)?;
+                    file::initialise(&db, path, matches!(purpose, Purpose::Queue(_)))?;
                 }
                 file::configure(&db)?;
                 db
@@ -103,8 +107,7 @@ impl Sqlite {
             number,
             cursors: Cursors::default(),
             flight: Flight::default(),
-            syncing: false,
-            header_synced: false,
+            durability: Durability::default(),
             created,
             working: false,
             file_lock,
@@ -126,22 +129,13 @@ impl Sqlite {
 
     /// While this is on, [`Checkpoints`] does what SQLite otherwise does within commits.
     fn own_checkpoints(&self, on: bool) -> Result<()> {
-        let pages = if on { 0 } else { 1000 };
-        let set = self.db.pragma_update(None, "wal_autocheckpoint", pages);
-        set.map_err(|error| Fault::from(error).at(&self.place))
+        file::checkpoint_within_commits(&self.db, !on).map_err(|fault| fault.at(&self.place))
     }
 
-    fn set_syncing(&mut self, sync: bool) -> Result<()> {
-        if sync != self.syncing && self.path.is_some() {
-            if !self.header_synced {
-                self.read(|tables| Ok(checkpoint::flush(tables.db)?))?;
-                self.header_synced = true;
-            }
-            let level = if sync { "FULL" } else { "NORMAL" };
-            self.read(|tables| Ok(tables.db.pragma_update(None, "synchronous", level)?))?;
-            self.syncing = sync;
-        }
-        Ok(())
+    /// Keeps the log short, given that it is about to grow by so many bytes of rows.
+    fn make_room(&mut self, bytes: usize) -> Result<()> {
+        let Some(path) = self.path.as_ref().filter(|_| self.working) else { return Ok(()) };
+        self.checkpoints.before_write(&self.db, path, bytes).map_err(|fault| fault.at(&self.place))
     }
 }
 
@@ -168,7 +162,13 @@ impl Store for Sqlite {
     }
 
     fn tally(&mut self) -> Result<Tally> {
-        self.read(|tables| Ok(tables.revision_and_tally()?.1))
+        self.read(|tables| {
+            snapshot(tables.db, || {
+                let (_, mut tally) = tables.revision_and_tally()?;
+                tally += &Tally::added(tables.arrivals()?);
+                Ok(tally)
+            })
+        })
     }
 
     fn load(&mut self, load: &Load, input: &mut Input) -> Result<Loaded> {
@@ -186,20 +186,12 @@ impl Store for Sqlite {
     }
 
     fn put(&mut self, jobs: &[Put], now: Tick) -> Result<u64> {
-        self.set_syncing(false)?;
+        self.make_room(jobs.iter().map(|job| ROW_BYTES + job.payload.len()).sum())?;
         self.write(|tables| tables.put(jobs, now))
     }
 
     fn prune(&mut self) -> Result<u64> {
-        self.write(|Tables { db, n }| {
-            let delete = format!(
-                "DELETE FROM jobs_{n} AS j
-                 WHERE NOT EXISTS (SELECT 1 FROM fresh_{n} WHERE lane = j.lane AND job = j.job)
-                     AND job NOT IN (SELECT job FROM waiting_{n})
-                     AND job NOT IN (SELECT job FROM failed_{n})"
-            );
-            Ok(db.execute(&delete, [])? as u64)
-        })
+        self.write(|tables| tables.prune())
     }
 
     fn results(&mut self, order: Order, visit: ResultVisitor<'_>) -> Result<()> {
@@ -231,6 +223,10 @@ impl Store for Sqlite {
             })?,
             _ => None,
         };
+        if self.path.is_some() {
+            // A copy that another tool made of the file may have lost its log.
+            self.read(|tables| file::keep_log(tables.db))?;
+        }
         self.write(|tables| tables.recover())?;
         self.own_checkpoints(true)?;
         (self.cursors, self.flight) = Default::default();
@@ -252,11 +248,8 @@ impl Store for Sqlite {
     }
 
     fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>> {
-        self.set_syncing(commit.sync)?;
-        if let Some(path) = &self.path {
-            let moved = self.checkpoints.before_commit(&self.db, path, commit);
-            moved.map_err(|fault| fault.at(&self.place))?;
-        }
+        // Not afterwards, where a failure would leave tries written ahead that never left.
+        self.make_room(commit.changes.len() * ROW_BYTES + commit.tally.result_bytes as usize)?;
         let (mut flight, keep_results) = (std::mem::take(&mut self.flight), self.path.is_some());
         let committed = self.write(|tables| {
             flight.record(tables, commit)?;
@@ -264,10 +257,16 @@ impl Store for Sqlite {
         });
         self.flight = flight;
         self.cursors.forget(commit);
+        if let (Ok(_), true, Some(path)) = (&committed, commit.sync, &self.path) {
+            self.durability.sync(&self.db, path).map_err(|fault| fault.at(&self.place))?;
+        }
         committed
     }
 
     fn news(&mut self) -> Result<News> {
+        if self.read(|tables| tables.arrivals())? > 0 {
+            self.write(|tables| tables.admit())?;
+        }
         self.read(|tables| {
             let (revision, tally) = tables.revision_and_tally()?;
             Ok(News { revision, tally, workers: 1, lanes: Vec::new() })

@@ -1,15 +1,23 @@
 //! Transactions, and the plain reads and writes of one batch's tables.
 
-use doggedly_core::Tick;
 use rusqlite::{Connection, OptionalExtension, Statement, params};
 
 use super::{Fault, Outcome, damaged, schema};
 use crate::counts::Tally;
 use crate::error::StoreError;
-use crate::store::{LaneNumber, Order, Put, QUEUE_LANE, ResultVisitor, new_salt, stored_time};
+use crate::store::{LaneNumber, Order, ResultVisitor, new_salt};
 
 /// Runs `body` as the file's only writer, and keeps all that it wrote or nothing.
 pub(super) fn write<T>(db: &Connection, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    transaction(db, "BEGIN IMMEDIATE", body)
+}
+
+/// Runs `body` on the file as it stands at one moment.
+pub(super) fn snapshot<T>(db: &Connection, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    transaction(db, "BEGIN", body)
+}
+
+fn transaction<T>(db: &Connection, begin: &str, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     struct RollBack<'a>(&'a Connection);
     impl Drop for RollBack<'_> {
         fn drop(&mut self) {
@@ -20,7 +28,7 @@ pub(super) fn write<T>(db: &Connection, body: impl FnOnce() -> Outcome<T>) -> Ou
         }
     }
     // rusqlite's transactions would parse these statements anew for every commit.
-    db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
+    db.prepare_cached(begin)?.execute([])?;
     let _unless_committed = RollBack(db);
     let value = body()?;
     db.prepare_cached("COMMIT")?.execute([])?;
@@ -121,37 +129,6 @@ impl<'a> Tables<'a> {
         self.statement("UPDATE tallies SET revision = ?, tally = ? WHERE batch = ?")?
             .execute(params![revision + i64::from(announce), tally, self.n])?;
         Ok(())
-    }
-
-    pub fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
-        let n = self.n;
-        let last: i64 = self
-            .statement("SELECT last_job FROM batches WHERE number = ?")?
-            .query_row([n], |row| row.get(0))?;
-        let mut insert = self.statement(&format!(
-            "INSERT OR IGNORE INTO jobs_{n} (job, id, lane, payload) VALUES (?, ?, {QUEUE_LANE}, ?)"
-        ))?;
-        let mut fresh =
-            self.statement(&format!("INSERT INTO fresh_{n} VALUES ({QUEUE_LANE}, ?)"))?;
-        let mut next = last + 1;
-        for job in jobs {
-            if insert.execute(params![next, job.id, job.payload])? == 0 {
-                continue;
-            }
-            if job.delay.is_zero() {
-                fresh.execute([next])?;
-            } else {
-                self.wait(next, QUEUE_LANE, stored_time(now + job.delay), schema::CLAIMABLE, &[])?;
-            }
-            next += 1;
-        }
-        let added = (next - 1 - last) as u64;
-        if added > 0 {
-            self.statement("UPDATE batches SET last_job = ? WHERE number = ?")?
-                .execute([next - 1, n])?;
-            self.count(&Tally::added(added), true)?;
-        }
-        Ok(added)
     }
 
     pub fn results(self, order: Order, visit: ResultVisitor<'_>) -> Outcome<()> {

@@ -1,0 +1,151 @@
+//! What passes from the worker loop to Python's threads or tasks, and how they are woken for it.
+
+use std::collections::VecDeque;
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use doggedly_core::Work;
+use doggedly_queue::{
+    Attempt, Counts, Ended, Fate, Handler, Job, Outcome, StoreError, handler_work,
+};
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use tokio::sync::oneshot;
+
+/// A thread that waits looks at Python's signals this often.
+const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+
+/// What Python said of a failed try.
+pub struct Failed {
+    pub error: Py<PyBaseException>,
+    pub message: String,
+    pub status: Option<u16>,
+    pub elapsed: Duration,
+}
+
+pub type Report = (Outcome, Option<Failed>);
+
+pub enum Message {
+    Try(Attempt, oneshot::Sender<Report>),
+    Judged(Job, Option<Failed>, Ended),
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    contents: Mutex<Contents>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub struct Contents {
+    messages: VecDeque<Message>,
+    pub ending: Option<Result<Counts, StoreError>>,
+    /// An event loop watches this pipe, where threads would wait for `changed`.
+    bell: Option<(PipeReader, PipeWriter)>,
+    sleeping_threads: usize,
+    /// Someone is on the way. Waking a thread for each message would only have them queue for the
+    /// GIL, so each that finds more than it can take wakes the next.
+    summoned: bool,
+}
+
+pub enum Taken {
+    Message(Message),
+    NothingYet,
+    NoMore,
+}
+
+impl Inbox {
+    pub fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&self, message: Message) {
+        let mut contents = self.lock();
+        contents.messages.push_back(message);
+        self.summon(contents);
+    }
+
+    pub fn end(&self, ending: Result<Counts, StoreError>) {
+        let mut contents = self.lock();
+        contents.ending = Some(ending);
+        self.summon(contents);
+        self.changed.notify_all();
+    }
+
+    fn summon(&self, mut contents: MutexGuard<'_, Contents>) {
+        if contents.summoned {
+            return;
+        }
+        contents.summoned = contents.bell.is_some() || contents.sleeping_threads > 0;
+        if let Some((_, bell)) = &mut contents.bell {
+            // It cannot fail: the pipe is empty, and we hold its other end.
+            let _ = bell.write(&[0]);
+        } else if contents.summoned {
+            drop(contents);
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn take(&self) -> Taken {
+        let mut contents = self.lock();
+        let Some(message) = contents.messages.pop_front() else {
+            // An event loop takes all there is, and only then needs to hear the bell again.
+            contents.summoned &= contents.bell.is_none();
+            return if contents.ending.is_some() { Taken::NoMore } else { Taken::NothingYet };
+        };
+        if !contents.messages.is_empty() {
+            self.summon(contents);
+        }
+        Taken::Message(message)
+    }
+
+    /// Waits a short while at most for something to take.
+    pub fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| {
+            let mut contents = self.lock();
+            if contents.messages.is_empty() && contents.ending.is_none() {
+                contents.sleeping_threads += 1;
+                let waited = self.changed.wait_timeout(contents, SIGNAL_CHECKS);
+                waited.unwrap_or_else(PoisonError::into_inner).0.sleeping_threads -= 1;
+            }
+        });
+        self.lock().summoned = false;
+        py.check_signals()
+    }
+
+    /// A pipe that gets one byte now, and one whenever there is more after all was taken.
+    pub fn bell(&self) -> io::Result<RawFd> {
+        let mut contents = self.lock();
+        let descriptor = contents.bell.insert(io::pipe()?).0.as_raw_fd();
+        self.summon(contents);
+        Ok(descriptor)
+    }
+}
+
+impl Handler for Inbox {
+    type Ready = ();
+    type Note = Option<Failed>;
+
+    fn work(&self, _: &Job) -> Work {
+        handler_work()
+    }
+
+    async fn ready(&self, _: &Job) -> Option<()> {
+        Some(())
+    }
+
+    async fn run(&self, attempt: Attempt, (): ()) -> Report {
+        let (report, reported) = oneshot::channel();
+        self.post(Message::Try(attempt, report));
+        let abandoned = |_| (Outcome::Fatal(io::Error::other("a handler was interrupted")), None);
+        reported.await.unwrap_or_else(abandoned)
+    }
+
+    fn ended(&self, job: &Job, failed: Option<Option<Failed>>, ended: &Ended) {
+        if ended.fate != Fate::Done {
+            self.post(Message::Judged(job.clone(), failed.flatten(), *ended));
+        }
+    }
+}

@@ -99,10 +99,11 @@ impl<T> Queue<T> {
             let payload = serde_json::to_vec(&payload).map_err(|error| {
                 StoreError::BadJob(format!("a payload cannot be written as JSON: {error}"))
             })?;
+            let id_is_drawn = Option::is_none(&id);
             // Ids that ascend with time keep the index's writes together.
             let id = id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
             check_job(&id, &payload).map_err(StoreError::BadJob)?;
-            Ok(Put { id, payload, delay })
+            Ok(Put { id, id_is_drawn, payload, delay })
         };
         let jobs = jobs.into_iter().map(|job| encode(job.into())).collect::<Result<Vec<_>>>()?;
         self.batch.store.lock().put(&jobs, clock::now())

@@ -26,6 +26,7 @@ use crate::counts::Tally;
 use crate::error::{Result, StoreError};
 use crate::job::{Details, FailedJob, Filter, Retried};
 use crate::load::{Input, Load, Loaded};
+use crate::scheduler::Pick;
 
 /// PostgreSQL cannot index much more than this.
 const MAX_ID_BYTES: usize = 1024;
@@ -170,6 +171,8 @@ pub enum Order {
 /// A job for a queue.
 pub(crate) struct Put {
     pub id: String,
+    /// The caller gave none, and it is random.
+    pub id_is_drawn: bool,
     pub payload: Vec<u8>,
     pub delay: Duration,
 }
@@ -197,14 +200,6 @@ pub(crate) struct Claim {
     pub lane: LaneNumber,
     pub count: usize,
     pub pick: Pick,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pick {
-    /// Waiting jobs that are due, then fresh ones in order.
-    Next,
-    /// Fresh jobs, spread over the lane's input.
-    Sample,
 }
 
 /// A claim stops short once it holds this much, so that large jobs do not fill the memory.

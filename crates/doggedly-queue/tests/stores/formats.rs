@@ -53,6 +53,7 @@ fn fill(location: &Location) {
     queue
         .put_many([Entry::new(1).id("now"), Entry::new(2).delay(Duration::from_millis(1))])
         .unwrap();
+    queue.put(4).unwrap();
 }
 
 fn go_on_with(location: &Location) {
@@ -76,7 +77,7 @@ fn go_on_with(location: &Location) {
 
     let queue = Queue::<u32>::open_named(location.clone(), "queue").unwrap();
     assert!(!queue.put(Entry::new(1).id("now")).unwrap() && queue.put(3).unwrap());
-    assert_eq!(queue.worker().run_blocking(|_| Ok::<_, ()>(())).unwrap().done, 3);
+    assert_eq!(queue.worker().run_blocking(|_| Ok::<_, ()>(())).unwrap().done, 4);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use crate::support::*;
 
 on_both_stores!(
     jobs_run_once_in_order_and_ids_deduplicate,
+    a_drawn_id_deduplicates_as_a_given_one_does,
     a_delay_is_kept,
     jobs_that_no_worker_has_seen_are_counted_and_outlast_pruning,
     a_handler_may_put_more_jobs,
@@ -39,6 +40,15 @@ fn jobs_run_once_in_order_and_ids_deduplicate(place: Place) {
     }));
     assert_eq!((counts.unwrap().done, seen.into_inner().unwrap().concat()), (3, "abb".into()));
     assert!(!queue.put(Entry::new(mail("again")).id("welcome")).unwrap());
+}
+
+fn a_drawn_id_deduplicates_as_a_given_one_does(place: Place) {
+    let queue = place.queue::<u32>();
+    queue.put(1).unwrap();
+    let producer = queue.clone();
+    let put_again = move |task: Task<u32>| producer.put(Entry::new(2).id(task.id)).map(drop);
+    let counts = queue.worker().run_blocking(put_again).unwrap();
+    assert_eq!((counts.jobs, counts.done), (1, 1));
 }
 
 fn a_delay_is_kept(place: Place) {

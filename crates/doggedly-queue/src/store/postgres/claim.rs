@@ -8,8 +8,9 @@ use super::Tables;
 use super::fault::{Outcome, damaged};
 use super::lease::{LANE_COLUMNS, Lease};
 use super::schema::{FRESH, UNCLAIMED};
+use crate::scheduler::Pick;
 use crate::store::{
-    CLAIM_BYTES, Claim, Claimed, ClaimedJob, JobNumber, Key, Lane, LaneNumber, Pick, sample_points,
+    CLAIM_BYTES, Claim, Claimed, ClaimedJob, JobNumber, Key, Lane, LaneNumber, sample_points,
 };
 
 impl Lease {
@@ -35,7 +36,7 @@ impl Lease {
                 Pick::Next => {
                     vec![(claim.count, self.cursors.get(&claim.lane).copied().unwrap_or(0))]
                 }
-                Pick::Sample => tables.sample(claim)?,
+                Pick::Spread => tables.sample(claim)?,
             };
             for (count, after) in stretches {
                 lanes.push(claim.lane);
@@ -132,7 +133,7 @@ impl Lease {
             let jobs = by_lane.remove(&claim.lane).unwrap_or_default();
             let more_fresh = left.try_get::<_, Option<JobNumber>>(0)?.is_some();
             match jobs.last() {
-                _ if claim.pick == Pick::Sample => None,
+                _ if claim.pick == Pick::Spread => None,
                 Some(last) if last.key.fresh && more_fresh => {
                     self.cursors.insert(claim.lane, last.key.job)
                 }

@@ -2,7 +2,8 @@
 //!
 //! A put pays for each page that it touches, so it only appends to `jobs`. The jobs past the
 //! batch's `last_job` are *arrivals*: pending, but not yet listed as fresh or added to the tally.
-//! The worker admits them in bulk.
+//! The worker admits them in bulk. An id that we drew is indexed only then, as nobody can know it,
+//! and so repeat it, before.
 
 use doggedly_core::Tick;
 use rusqlite::params;
@@ -16,12 +17,13 @@ impl Tables<'_> {
     pub(super) fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
         let (_, newest) = self.admitted_and_newest()?;
         let mut insert = self.statement(&format!(
-            "INSERT OR IGNORE INTO jobs_{} (job, id, lane, payload) VALUES (?, ?, {QUEUE_LANE}, ?)",
+            "INSERT OR IGNORE INTO jobs_{} (job, id, unindexed, lane, payload)
+             VALUES (?, ?, ?, {QUEUE_LANE}, ?)",
             self.n
         ))?;
         let (mut last, mut any_delayed) = (newest, false);
         for job in jobs {
-            if insert.execute(params![last + 1, job.id, job.payload])? == 0 {
+            if insert.execute(params![last + 1, job.id, job.id_is_drawn, job.payload])? == 0 {
                 continue;
             }
             last += 1;
@@ -48,6 +50,8 @@ impl Tables<'_> {
              WHERE job > ? AND job NOT IN (SELECT job FROM waiting_{n})"
         ))?
         .execute([admitted])?;
+        self.statement(&format!("UPDATE jobs_{n} SET unindexed = 0 WHERE job > ? AND unindexed"))?
+            .execute([admitted])?;
         self.statement("UPDATE batches SET last_job = ? WHERE number = ?")?.execute([newest, n])?;
         self.count(&Tally::added((newest - admitted) as u64), true)
     }

@@ -9,9 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::schema::{CLAIMABLE, CLAIMED};
 use super::{Outcome, Tables};
+use crate::scheduler::Pick;
 use crate::store::{
     CLAIM_BYTES, Claim, Claimed, ClaimedJob, Commit, JobNumber, Key, Lane, LaneMemory, LaneNumber,
-    Pick, read_time, stored_time,
+    read_time, stored_time,
 };
 
 /// Which fresh jobs are claimed. With one worker to a file, that need not be written down.
@@ -109,7 +110,7 @@ impl<'a> Tables<'a> {
         let mut gathered = Gathered { claim, bytes: Vec::new(), jobs: Vec::new() };
         match claim.pick {
             Pick::Next => self.claim_due(&mut gathered, now)?,
-            Pick::Sample => self.claim_sample(&mut gathered, &mut cursor)?,
+            Pick::Spread => self.claim_sample(&mut gathered, &mut cursor)?,
         }
         // This also fills a sample whose picks fell on the same jobs.
         let more_fresh = self.claim_fresh(&mut gathered, &mut cursor)?;

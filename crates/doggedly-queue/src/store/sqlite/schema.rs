@@ -54,6 +54,7 @@ pub(super) fn create_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {
              position INTEGER NOT NULL DEFAULT 0,
              line INTEGER NOT NULL DEFAULT 0,
              load INTEGER NOT NULL DEFAULT 1,
+             unindexed INTEGER NOT NULL DEFAULT 0,
              payload BLOB NOT NULL
          );
          CREATE TABLE fresh_{n} (lane INTEGER, job INTEGER, PRIMARY KEY (lane, job)) WITHOUT ROWID;
@@ -88,6 +89,10 @@ pub(super) fn create_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {
 
 pub(super) fn index_ids(db: &Connection, n: i64) -> rusqlite::Result<()> {
     db.execute_batch(&format!("CREATE UNIQUE INDEX IF NOT EXISTS ids_{n} ON jobs_{n} (id)"))
+}
+
+pub(super) fn index_queue_ids(db: &Connection, n: i64) -> rusqlite::Result<()> {
+    db.execute_batch(&format!("CREATE UNIQUE INDEX ids_{n} ON jobs_{n} (id) WHERE NOT unindexed"))
 }
 
 pub(super) fn drop_batch(db: &Connection, n: i64) -> rusqlite::Result<()> {

@@ -91,7 +91,7 @@ impl<'a> Tables<'a> {
         db.execute("INSERT INTO tallies VALUES (?, 0, ?)", params![tables.n, tally])?;
         schema::create_batch(db, tables.n)?;
         if is_queue {
-            schema::index_ids(db, tables.n)?;
+            schema::index_queue_ids(db, tables.n)?;
             tables.lane_number("")?;
         }
         Ok(tables)

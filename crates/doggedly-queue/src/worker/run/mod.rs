@@ -1,0 +1,228 @@
+//! The worker's books: what the scheduler's actions and the handler's outcomes mean for the store.
+//!
+//! Nothing here waits. A try passes through these stages, and holds its slot in all of them:
+//!
+//! 1. with many workers and a fixed rate, the store gives it a time to leave;
+//! 2. the handler gets ready for it;
+//! 3. a commit writes it ahead, together with the outcomes of earlier tries;
+//! 4. the handler runs it.
+//!
+//! So at any moment at most `concurrency` tries have left without their outcome being stored.
+
+mod claims;
+mod outcomes;
+mod rounds;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+
+use doggedly::clock;
+use doggedly_core::{Policy, Rate, Tick};
+
+use super::appetite::Appetite;
+use super::held::{Held, Ours};
+use super::lanes::Lanes;
+use super::linger::Linger;
+use super::quota::Quota;
+use super::{Ended, Fate, Handler, Status};
+use crate::counts::Counts;
+use crate::error::StoreError;
+use crate::scheduler::{self, Action, Halt, LaneId, Limits, Scheduler};
+use crate::store::{Claim, Commit, Lane, News};
+
+pub(super) type Try = scheduler::Try<Ours>;
+
+/// What does not change during a run.
+#[derive(Clone)]
+pub(super) struct Terms {
+    pub policy: Policy,
+    pub limits: Limits,
+    /// Whether other workers may share the store.
+    pub shared: bool,
+    pub forever: bool,
+}
+
+/// Jobs that go on once a commit is stored.
+struct Awaiting<R> {
+    starts: Vec<(Try, R)>,
+    moves: Vec<(Held, String)>,
+}
+
+impl<R> Default for Awaiting<R> {
+    fn default() -> Self {
+        Self { starts: Vec::new(), moves: Vec::new() }
+    }
+}
+
+pub(super) struct Run<'a, H: Handler> {
+    handler: &'a H,
+    terms: Terms,
+    scheduler: Scheduler<Ours>,
+    lanes: Lanes,
+    quota: Option<Quota>,
+    appetite: Appetite,
+    pub linger: Linger,
+
+    /// The next round's commit, claims and reservations.
+    commit: Commit,
+    awaiting: Awaiting<H::Ready>,
+    claims: VecDeque<Claim>,
+    unslotted: BTreeMap<LaneId, Vec<Try>>,
+    /// The round with the store, and when it went there.
+    submitted: Option<(Awaiting<H::Ready>, Tick)>,
+    reserving: VecDeque<Vec<Try>>,
+    rounds: u64,
+    /// The store's last news, and the rounds before it.
+    news: Option<(News, u64)>,
+    asked_for_news: u64,
+
+    /// Tries for the handler to get ready for, each not before its time.
+    pub to_ready: Vec<(Try, Tick)>,
+    /// Tries for the handler to run.
+    pub to_run: Vec<(Try, H::Ready)>,
+    /// When the scheduler wants to be polled.
+    pub wake_at: Tick,
+    drained: bool,
+    stopping: bool,
+    /// Why the run is stopping, unless it was asked to.
+    pub error: Option<StoreError>,
+    shelved: usize,
+}
+
+impl<'a, H: Handler> Run<'a, H> {
+    pub fn new(handler: &'a H, terms: Terms, limit: Option<u64>) -> Self {
+        // A limited run should take the first jobs, not a spread.
+        let limits =
+            Limits { hold_back: terms.limits.hold_back && limit.is_none(), ..terms.limits };
+        Self {
+            handler,
+            scheduler: Scheduler::new(terms.policy.clone(), limits, clock::rng().u64(..)),
+            appetite: Appetite::new(limits.concurrency.get() as usize, terms.shared),
+            linger: Linger::default(),
+            terms,
+            lanes: Lanes::default(),
+            quota: limit.map(Quota::new),
+            commit: Commit::default(),
+            awaiting: Awaiting::default(),
+            claims: VecDeque::new(),
+            unslotted: BTreeMap::new(),
+            submitted: None,
+            reserving: VecDeque::new(),
+            rounds: 0,
+            news: None,
+            asked_for_news: 0,
+            to_ready: Vec::new(),
+            to_run: Vec::new(),
+            wake_at: Tick::NEVER,
+            drained: false,
+            stopping: false,
+            error: None,
+            shelved: 0,
+        }
+    }
+
+    /// Carries out all that the scheduler has to say.
+    pub fn act(&mut self, now: Tick) {
+        if let Some(jobs) = self.appetite.review(now) {
+            self.scheduler.set_buffer(jobs);
+        }
+        self.wake_at = loop {
+            match self.scheduler.poll(now) {
+                // The slot stays taken, so that the scheduler soon has nothing more to send.
+                Action::Send(_) if self.stopping => {}
+                Action::Send(attempt) if self.shared_rate().is_some() => {
+                    self.unslotted.entry(attempt.job.lane).or_default().push(attempt);
+                }
+                Action::Send(attempt) => self.to_ready.push((attempt, Tick::ZERO)),
+                Action::Fetch { lane, count, pick } => self.fetch(lane, count, pick, now),
+                Action::Fail(job, reason) => {
+                    let kind = job.data.last_failure.as_ref().map(|failure| failure.0);
+                    let ended =
+                        Ended { attempt: job.progress.attempts, kind, fate: Fate::Stop(reason) };
+                    self.handler.ended(&job.data.job, None, &ended);
+                    self.fail(job, reason);
+                }
+                Action::Shelve(job) => self.shelve(job),
+                Action::Remember(lane, memory) => {
+                    self.commit.lanes.insert(lane.into(), self.lanes.remember(lane, memory));
+                }
+                Action::Halted(lane, halt) => {
+                    self.commit.lanes.insert(lane.into(), self.lanes.halt(lane, halt));
+                }
+                Action::Idle(until) => {
+                    self.drained = false;
+                    break until;
+                }
+                Action::Finished => {
+                    self.drained = true;
+                    break Tick::NEVER;
+                }
+            }
+        };
+        self.lanes.sweep(&self.scheduler);
+    }
+
+    fn shared_rate(&self) -> Option<Rate> {
+        self.terms.limits.rate.filter(|_| self.terms.shared)
+    }
+
+    pub fn listed(&mut self, page: Vec<Lane>, more: bool, now: Tick) {
+        self.lanes.listed(page, more, &mut self.scheduler, now);
+    }
+
+    pub fn hear(&mut self, mut news: News, rounds: u64, now: Tick) {
+        if self.news.as_ref().is_none_or(|(last, _)| last.revision != news.revision) {
+            self.lanes.look_again();
+        }
+        self.lanes.set_workers(news.workers);
+        for lane in mem::take(&mut news.lanes) {
+            self.lanes.learn(lane, &mut self.scheduler, now);
+        }
+        self.news = Some((news, rounds));
+    }
+
+    /// Starts no further try.
+    pub fn stop(&mut self, error: Option<StoreError>) {
+        self.stopping = true;
+        self.error = self.error.take().or(error);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping
+    }
+
+    /// Whether the run may end, given that the handler has no try running.
+    pub fn is_over(&self) -> bool {
+        if self.submitted.is_some() || self.has_commit() {
+            return false;
+        } else if self.stopping || (self.drained && self.quota_is_spent()) {
+            return true;
+        }
+        let Some((news, _)) = self.news.as_ref().filter(|(_, rounds)| *rounds == self.rounds)
+        else {
+            return false;
+        };
+        // What another worker holds may yet come back to us.
+        let nothing_to_inherit =
+            news.workers <= 1 || news.tally.pending <= 0 || self.lanes.any_halted();
+        self.drained && self.lanes.all_listed() && nothing_to_inherit && !self.terms.forever
+    }
+
+    pub fn status(&mut self, in_flight: usize, now: Tick) -> Status {
+        Status {
+            counts: self
+                .news
+                .as_ref()
+                .map(|(news, _)| Counts::from(&news.tally))
+                .unwrap_or_default(),
+            waiting: self.scheduler.waiting() + self.shelved,
+            in_flight,
+            paused: self.lanes.paused(&mut self.scheduler, now),
+        }
+    }
+
+    /// The halts, and what is left of the limit.
+    pub fn end(self) -> (Vec<(String, Halt)>, Option<u64>) {
+        (self.lanes.into_halts(), self.quota.map(|quota| quota.left))
+    }
+}

@@ -1,0 +1,144 @@
+//! What the end of a try means for its job.
+
+use bytes::Bytes;
+use doggedly_core::{Hints, Kind, Reason, Sent, Tick};
+
+use super::{Run, Try};
+use crate::job::Job;
+use crate::scheduler::{self, Judged};
+use crate::store::Change;
+use crate::worker::appetite::Appetite;
+use crate::worker::held::{self, Held, Ours};
+use crate::worker::{Ended, Fate, Handler, Outcome};
+
+impl<H: Handler> Run<'_, H> {
+    /// Takes a try that the handler ran.
+    pub fn ran(&mut self, attempt: Try, outcome: Outcome, note: H::Note, now: Tick) {
+        match outcome {
+            Outcome::Done { result, hints } => {
+                let Held { progress, data, .. } = self.scheduler.succeeded(attempt, &hints, now);
+                let ended = Ended { attempt: progress.attempts, kind: None, fate: Fate::Done };
+                self.handler.ended(&data.job, Some(note), &ended);
+                let tally = &mut self.commit.tally;
+                *(if progress.attempts > 1 {
+                    &mut tally.recovered
+                } else {
+                    &mut tally.first_try
+                }) += 1;
+                tally.pending -= 1;
+                tally.result_bytes += result.len() as i64;
+                self.commit.changes.push((data.key, Change::Done(result)));
+            }
+            Outcome::Failed { failure, details, resume } => {
+                self.commit.tally.requests -= i64::from(failure.sent == Sent::No);
+                let mut judged = self.scheduler.failed(attempt, &failure, now);
+                let ours = &mut judged.job.data;
+                ours.last_failure = Some(Box::new((judged.kind, details)));
+                ours.job.resume = resume.or(ours.job.resume.take());
+                self.settle(judged, Some(note), now);
+            }
+            Outcome::Moved { resume, lane, hints } => {
+                self.moved(attempt, resume, lane, &hints, now)
+            }
+            Outcome::Unsent => self.take_back(attempt, now),
+            Outcome::Fatal(error) => self.stop(Some(error.into())),
+        }
+    }
+
+    fn moved(&mut self, attempt: Try, resume: Bytes, lane: String, hints: &Hints, now: Tick) {
+        let mut job = self.scheduler.moved(attempt, hints, now);
+        job.data.job.resume = Some(resume);
+        job.work = self.handler.work(&job.data.job);
+        if lane == self.lanes.name(job.lane) {
+            return self.keep(job, now);
+        }
+        let change = Change::Move { lane: lane.clone(), saved: held::waiting(&job) };
+        self.commit.changes.push((job.data.key, change));
+        job.data.key.fresh = false;
+        self.awaiting.moves.push((job, lane));
+    }
+
+    fn settle(&mut self, judged: Judged<Ours>, note: Option<H::Note>, now: Tick) {
+        let Judged { mut job, kind, fate } = judged;
+        self.count_failed_try(&job, kind, fate, note);
+        match fate {
+            scheduler::Fate::Stop(reason) => self.fail(job, reason),
+            scheduler::Fate::Retry { .. } => {
+                job.work = self.handler.work(&job.data.job);
+                self.keep(job, now);
+            }
+        }
+    }
+
+    fn count_failed_try(
+        &mut self,
+        job: &Held,
+        kind: Kind,
+        fate: scheduler::Fate,
+        note: Option<H::Note>,
+    ) {
+        let fate = match fate {
+            scheduler::Fate::Retry { wait } => Fate::Retry { wait },
+            scheduler::Fate::Stop(reason) => Fate::Stop(reason),
+        };
+        self.commit.tally.count_failed_try(kind);
+        let ended = Ended { attempt: job.progress.attempts, kind: Some(kind), fate };
+        self.handler.ended(&job.data.job, note, &ended);
+    }
+
+    /// Stores a job that is still pending, and hands it back to the scheduler.
+    fn keep(&mut self, mut job: Held, now: Tick) {
+        let Job { id, payload, .. } = &mut job.data.job;
+        if self.quota.is_none() && !Appetite::has_room(self.scheduler.waiting(), payload.len()) {
+            self.scheduler.open(job.lane, job.due);
+            self.shelved += 1;
+            return self.store_waiting(&mut job, false);
+        }
+        // The jobs of one claim share an allocation, which this one must not keep alive.
+        (*id, *payload) = (Bytes::copy_from_slice(id), Bytes::copy_from_slice(payload));
+        self.store_waiting(&mut job, true);
+        self.scheduler.put_back(job, now);
+    }
+
+    fn store_waiting(&mut self, job: &mut Held, held: bool) {
+        let change = Change::Wait { due: job.due, saved: held::waiting(job), held };
+        self.commit.changes.push((job.data.key, change));
+        job.data.key.fresh = false;
+    }
+
+    pub(super) fn fail(&mut self, job: Held, reason: Reason) {
+        self.commit.tally.pending -= 1;
+        self.commit.tally.failed += 1;
+        let key = job.data.key;
+        self.commit
+            .changes
+            .push((key, held::failed(job, reason, self.handler, &self.terms.policy)));
+    }
+
+    /// Undoes a try that was written ahead but did not reach the upstream.
+    pub(super) fn take_back(&mut self, attempt: Try, now: Tick) {
+        self.commit.tally.requests -= 1;
+        let job = self.scheduler.unsent(attempt);
+        self.keep(job, now);
+    }
+
+    pub(super) fn recover(&mut self, job: Held, now: Tick) {
+        let mut details = self.handler.details(&job.data.job);
+        details.excerpt = "its worker stopped or died during this try".into();
+        let mut judged = self.scheduler.recover(job, now);
+        judged.job.data.last_failure = Some(Box::new((judged.kind, details)));
+        self.settle(judged, None, now);
+    }
+
+    pub(super) fn shelve(&mut self, mut job: Held) {
+        match &mut self.quota {
+            // Its state is stored already, and the claim ends with the run.
+            _ if self.lanes.is_halted(job.lane) => {}
+            Some(quota) => quota.shelve(job),
+            None => {
+                self.shelved += usize::from(job.progress.attempts > 0);
+                self.store_waiting(&mut job, false);
+            }
+        }
+    }
+}

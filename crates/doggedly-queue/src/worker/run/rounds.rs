@@ -1,0 +1,141 @@
+//! Writing tries ahead, a round with the store at a time.
+
+use std::mem;
+use std::time::Duration;
+
+use doggedly_core::{Rate, Tick};
+
+use super::{Awaiting, Run, Try};
+use crate::scheduler::LaneId;
+use crate::store::{Commit, LEASE, Lane, Slots};
+use crate::worker::writer::Round;
+use crate::worker::{Handler, held};
+
+/// How long before its last reserved slot a worker asks for more, to hide the round trip.
+const RESERVE_AHEAD: Duration = Duration::from_millis(10);
+
+/// How much later than usual a try may be for its reserved slot.
+const SLOT_HOLDS: Duration = Duration::from_millis(40);
+
+impl<H: Handler> Run<'_, H> {
+    pub fn reserved(&mut self, slots: Slots, first: Tick) {
+        let mut slot = first;
+        for mut attempt in self.reserving.pop_front().unwrap_or_default() {
+            attempt.job.data.slot = Some(slot);
+            self.scheduler.space(attempt.job.lane, slot - RESERVE_AHEAD);
+            self.to_ready.push((attempt, slot));
+            slot = slot + slots.interval;
+        }
+    }
+
+    /// Takes a try that the handler got ready for, or declined. Says whether it goes ahead.
+    pub fn readied(&mut self, attempt: Try, ready: Option<H::Ready>, now: Tick) -> bool {
+        match ready {
+            Some(ready) if !self.stopping && !self.lanes.is_shut(attempt.job.lane, now) => {
+                let job = &attempt.job;
+                self.commit.starts.push((job.data.key.job, held::in_flight(job)));
+                self.commit.sync |= !job.work.is_idempotent(&self.terms.policy);
+                self.commit.tally.requests += 1;
+                self.appetite.count_start();
+                self.awaiting.starts.push((attempt, ready));
+                true
+            }
+            _ => {
+                let job = self.scheduler.unsent(attempt);
+                self.scheduler.put_back(job, now);
+                false
+            }
+        }
+    }
+
+    pub fn committed(&mut self, moved_to: Vec<Lane>, now: Tick) {
+        let Some((Awaiting { mut starts, moves }, since)) = self.submitted.take() else { return };
+        if self.stopping {
+            starts.into_iter().for_each(|(attempt, _)| self.take_back(attempt, now));
+        } else if self.terms.shared && now - since > LEASE / 2 {
+            // We may have been frozen since the lease was checked. The next commit checks it again.
+            self.awaiting.starts.append(&mut starts);
+        } else if !starts.is_empty() {
+            self.linger.launched(now - since, now);
+            for (mut attempt, ready) in starts {
+                // After a stall, late tries would leave in a burst on top of the punctual ones.
+                // Each is sent back only once, so that a slow worker still gets on.
+                let (ours, allowed) =
+                    (&mut attempt.job.data, SLOT_HOLDS + self.linger.commit_takes());
+                ours.missed_slot =
+                    !ours.missed_slot && ours.slot.is_some_and(|slot| now - slot > allowed);
+                if ours.missed_slot {
+                    self.take_back(attempt, now);
+                } else {
+                    self.to_run.push((attempt, ready));
+                }
+            }
+        }
+        for (mut job, name) in moves {
+            let lane = moved_to.iter().find(|lane| lane.name == name);
+            let lane = lane.expect("a commit returns every lane that it moved a job to");
+            (job.lane, job.data.key.lane) = (lane.number as LaneId, lane.number);
+            self.scheduler.put_back(job, now);
+        }
+        moved_to.into_iter().for_each(|lane| self.lanes.learn(lane, &mut self.scheduler, now));
+    }
+
+    /// What to ask of the store next, unless it is still busy with the last commit.
+    pub fn next_round(&mut self, tries_running: bool, now: Tick) -> Option<Round> {
+        if self.submitted.is_some() {
+            return None;
+        }
+        let is_costly = self.commit.sync || (self.terms.shared && self.has_commit());
+        if let Some(until) = self.linger.until(now).filter(|_| tries_running && is_costly) {
+            self.wake_at = self.wake_at.min(until);
+            return None;
+        }
+        let mut round = Round { commit: self.take_commit(), ..Round::default() };
+        if !self.stopping {
+            round.slots = self.take_reservations();
+            round.claims = self.take_claims();
+            if !self.quota_is_spent() {
+                round.list = self.lanes.next_page(self.scheduler.wants_lanes());
+            }
+        }
+        let asks_nothing =
+            round.slots.is_empty() && round.claims.is_empty() && round.list.is_none();
+        if round.commit.is_none() && asks_nothing {
+            // Only news that is later than our last round can show that the run is over.
+            if !self.drained || self.stopping || self.asked_for_news == self.rounds {
+                return None;
+            }
+            (round.news, self.asked_for_news) = (true, self.rounds + 1);
+        }
+        self.rounds += 1;
+        self.submitted = Some((mem::take(&mut self.awaiting), now));
+        Some(round)
+    }
+
+    fn take_commit(&mut self) -> Option<Commit> {
+        self.has_commit().then(|| {
+            let next = Commit {
+                changes: Vec::with_capacity(self.commit.changes.len()),
+                starts: Vec::with_capacity(self.commit.starts.len()),
+                ..Commit::default()
+            };
+            mem::replace(&mut self.commit, next)
+        })
+    }
+
+    pub(super) fn has_commit(&self) -> bool {
+        !(self.commit.changes.is_empty()
+            && self.commit.lanes.is_empty()
+            && self.awaiting.starts.is_empty())
+    }
+
+    fn take_reservations(&mut self) -> Vec<Slots> {
+        let Some(interval) = self.shared_rate().map(Rate::interval) else { return Vec::new() };
+        let reserve = |(lane, tries): (LaneId, Vec<Try>)| {
+            let slots = Slots { lane: lane.into(), count: tries.len() as u32, interval };
+            self.reserving.push_back(tries);
+            slots
+        };
+        mem::take(&mut self.unslotted).into_iter().map(reserve).collect()
+    }
+}

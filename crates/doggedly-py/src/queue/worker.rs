@@ -53,7 +53,7 @@ impl Worker {
         let retrier = Retrier::build(policy, Some(options), false)?;
         let policy =
             if skip_waits { without_waits(&retrier.policy)? } else { retrier.policy.clone() };
-        let mut options = Options { forever, ..Options::for_queue(policy) };
+        let mut options = Options { forever, may_block: true, ..Options::for_queue(policy) };
         options.limits.concurrency = concurrency;
         options.limits.rate = rate.map(|rate| parsed("rate", rate, str::parse)).transpose()?;
 

@@ -135,13 +135,14 @@ impl<T: DeserializeOwned> Worker<T> {
 
     /// As [`run`](Self::run), with a thread for each try in flight. Not for use inside a runtime.
     pub fn run_blocking<E, Via>(
-        self,
+        mut self,
         handler: impl Fn(Task<T>) -> Result<(), E> + Send + Sync + 'static,
     ) -> Result<Counts>
     where
         T: Send + 'static,
         E: AnyError<Via> + Debug,
     {
+        self.options.may_block = true;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .max_blocking_threads(self.options.limits.concurrency.get() as usize)
             .enable_time()

@@ -8,6 +8,7 @@ mod lanes;
 mod linger;
 mod quota;
 mod run;
+mod server;
 mod writer;
 
 use std::future::poll_fn;
@@ -27,7 +28,8 @@ use tokio::time::sleep_until;
 pub use self::control::{Control, Status};
 pub use self::handler::{Attempt, Ended, Fate, Handler, Outcome};
 use self::run::{Run, Terms, Try};
-use self::writer::{Reply, Writer};
+use self::server::Reply;
+use self::writer::Writer;
 use crate::batch::Batch;
 use crate::counts::{Counts, Tally};
 use crate::error::{Result, StoreError};
@@ -50,12 +52,22 @@ pub struct Options {
     pub forever: bool,
     /// Gets this worker's results. If it fails, the run stops with its error.
     pub sink: Option<Sink>,
+    /// The worker has its thread to itself, and its handler does the work on others. It may then
+    /// write to a file on that thread, which is quicker.
+    pub may_block: bool,
 }
 
 impl Options {
     /// The default limits, until no job is left.
     pub fn new(policy: Policy) -> Self {
-        Self { policy, limits: Limits::default(), limit: None, forever: false, sink: None }
+        Self {
+            policy,
+            limits: Limits::default(),
+            limit: None,
+            forever: false,
+            sink: None,
+            may_block: false,
+        }
     }
 }
 
@@ -81,11 +93,11 @@ impl Batch {
         options: Options,
         control: &Control,
     ) -> Result<Report> {
-        let Options { policy, limits, mut limit, forever, sink } = options;
+        let Options { policy, limits, mut limit, forever, sink, may_block } = options;
         let terms = Terms { policy, limits, forever, shared: self.store.is_shared };
         let (sink, mut new_run) = (Arc::new(Mutex::new(sink)), true);
         loop {
-            let mut writer = Writer::start(self.store.clone(), sink.clone(), new_run);
+            let mut writer = Writer::start(self.store.clone(), sink.clone(), new_run, may_block);
             let mut run = Run::new(handler, terms.clone(), limit);
             let left = drive(&mut run, &mut writer, handler, control).await;
             let (error, halts);

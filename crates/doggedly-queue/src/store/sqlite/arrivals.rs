@@ -14,21 +14,23 @@ use crate::counts::Tally;
 use crate::store::{JobNumber, Put, QUEUE_LANE, stored_time};
 
 impl Tables<'_> {
+    /// Needs a transaction, unless it is for one job without a delay.
     pub(super) fn put(self, jobs: &[Put], now: Tick) -> Outcome<u64> {
-        let (_, newest) = self.admitted_and_newest()?;
+        let n = self.n;
         let mut insert = self.statement(&format!(
-            "INSERT OR IGNORE INTO jobs_{} (job, id, unindexed, lane, payload)
-             VALUES (?, ?, ?, {QUEUE_LANE}, ?)",
-            self.n
+            "INSERT OR IGNORE INTO jobs_{n} (job, id, unindexed, lane, payload) VALUES (
+                 (SELECT {} + 1 FROM batches WHERE number = {n}), ?, ?, {QUEUE_LANE}, ?)",
+            self.newest()
         ))?;
-        let (mut last, mut any_delayed) = (newest, false);
+        let (mut added, mut any_delayed) = (0, false);
         for job in jobs {
-            if insert.execute(params![last + 1, job.id, job.id_is_drawn, job.payload])? == 0 {
+            if insert.execute(params![job.id, job.id_is_drawn, job.payload])? == 0 {
                 continue;
             }
-            last += 1;
+            added += 1;
             if !job.delay.is_zero() {
-                self.wait(last, QUEUE_LANE, stored_time(now + job.delay), CLAIMABLE, &[])?;
+                let (number, due) = (self.db.last_insert_rowid(), stored_time(now + job.delay));
+                self.wait(number, QUEUE_LANE, due, CLAIMABLE, &[])?;
                 any_delayed = true;
             }
         }
@@ -36,7 +38,7 @@ impl Tables<'_> {
         if any_delayed {
             self.admit()?;
         }
-        Ok((last - newest) as u64)
+        Ok(added)
     }
 
     pub(super) fn arrivals(self) -> Outcome<u64> {
@@ -57,12 +59,13 @@ impl Tables<'_> {
     }
 
     fn admitted_and_newest(self) -> Outcome<(JobNumber, JobNumber)> {
-        let select = format!(
-            "SELECT last_job, max(last_job, coalesce((SELECT max(job) FROM jobs_{}), 0))
-             FROM batches WHERE number = ?",
-            self.n
-        );
+        let select = format!("SELECT last_job, {} FROM batches WHERE number = ?", self.newest());
         Ok(self.statement(&select)?.query_row([self.n], |row| Ok((row.get(0)?, row.get(1)?)))?)
+    }
+
+    /// SQL for the highest number given so far, whose job may have been pruned.
+    fn newest(self) -> String {
+        format!("max(last_job, coalesce((SELECT max(job) FROM jobs_{}), 0))", self.n)
     }
 
     /// Deletes the jobs that are done or dropped, and says how many.

@@ -187,7 +187,10 @@ impl Store for Sqlite {
 
     fn put(&mut self, jobs: &[Put], now: Tick) -> Result<u64> {
         self.make_room(jobs.iter().map(|job| ROW_BYTES + job.payload.len()).sum())?;
-        self.write(|tables| tables.put(jobs, now))
+        match jobs {
+            [job] if job.delay.is_zero() => self.read(|tables| tables.put(jobs, now)),
+            _ => self.write(|tables| tables.put(jobs, now)),
+        }
     }
 
     fn prune(&mut self) -> Result<u64> {

@@ -8,7 +8,7 @@ use doggedly_core::{Rate, Tick};
 use super::{Awaiting, Run, Try};
 use crate::scheduler::LaneId;
 use crate::store::{Commit, LEASE, Lane, Slots};
-use crate::worker::writer::Round;
+use crate::worker::server::Round;
 use crate::worker::{Handler, held};
 
 /// How long before its last reserved slot a worker asks for more, to hide the round trip.

@@ -49,12 +49,12 @@ def main() -> None:
         table.limit(case, took["ours"] - took["bare"], "ms", at_most=3)
         table.limit("  timeout(1), for scale", took["timeout"] - took["bare"], "ms")
 
-    speeds = medians(
-        {"ours": throughput(f"{DOGGEDLY} run -- cat"), "bare": throughput("cat")}, rounds=3
-    )
-    table.row(
-        "1 GB in and out, both kept", speeds["ours"], "cat, unwrapped", speeds["bare"], "MB/s"
-    )
+    by_hand = '{ d=$(mktemp -d); tee "$d/in" | cat >"$d/out"; cat "$d/out"; rm -r "$d"; }'
+    pipelines = {"ours": f"{DOGGEDLY} run -- cat", "by hand": by_hand, "bare": "cat"}
+    speeds = medians({name: throughput(line) for name, line in pipelines.items()}, rounds=3)
+    case = "1 GB in and out, both kept"
+    table.row(case, speeds["ours"], "tee and temporary files", speeds["by hand"], "MB/s")
+    table.row(case, speeds["ours"], "cat, which keeps nothing", speeds["bare"], "MB/s")
 
 
 if __name__ == "__main__":

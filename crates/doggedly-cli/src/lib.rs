@@ -7,11 +7,11 @@ mod export;
 mod failed;
 mod figures;
 mod get;
+mod limits;
 mod proxies;
 mod put;
 mod report;
 mod run;
-mod same_file;
 mod simulate;
 mod transfer;
 
@@ -107,9 +107,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        common::progress::say(&format!("{error:#}"));
+        complain(&error);
         own_error
     })
+}
+
+fn complain(error: &anyhow::Error) {
+    let advice = error.root_cause().downcast_ref().map_or("", doggedly_http::advice::for_file);
+    common::progress::say(&format!("{error:#}{advice}"));
 }
 
 fn completions(shell: Shell) -> anyhow::Result<u8> {

@@ -10,9 +10,10 @@ use doggedly_http::client::Variables;
 use doggedly_http::transfer::{Event, Finished, Transfer, TransferError};
 use indicatif::DecimalBytes;
 
+use crate::common::files::refuse_overlap;
 use crate::common::progress::{Progress, say};
 use crate::common::{HeaderArgs, LogArgs, PolicyArgs, Signals, TlsArgs, exit, runtime, words};
-use crate::same_file;
+use crate::limits::to_allow_more;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 
@@ -39,7 +40,7 @@ impl TransferArgs {
         file: &Path,
         work: impl AsyncFnOnce(&Transfer) -> Result<Finished, TransferError>,
     ) -> anyhow::Result<u8> {
-        same_file::refuse("--log", self.log.log.as_deref(), file)?;
+        refuse_overlap(&[("the file", Some(file)), ("--log", self.log.log.as_deref())])?;
         let mut variables = Variables::default();
         // The message leaves the URL out, since it may hold a secret.
         let url = variables.expand(url).context("the URL")?.trim().parse::<url::Url>().ok();
@@ -113,15 +114,16 @@ fn advice(kind: Kind, reason: Reason, kept: u64) -> String {
     let fix = match (kind, reason) {
         (Kind::Auth, _) => "; check the credentials",
         (Kind::ProxyAuth, _) => "; check the proxy's login",
-        (Kind::Tls, _) => "; if you trust the server, give its certificate with --cacert",
+        (Kind::Tls, _) => {
+            "; check that the server speaks https, and if you trust it, give its certificate with --cacert"
+        }
         (Kind::BadRequest, _) if kept == 0 => "; check the URL and the headers",
-        (_, Reason::Attempts) => "; --attempts allows more",
-        (_, Reason::Deadline) => "; --deadline allows longer",
-        (_, Reason::RetryAfterTooLong) => "; come back later, or raise --max-retry-after",
         (_, Reason::Unsafe) => {
             "; the server may have the file: look, or allow a repeat with --idempotent"
         }
-        _ => "",
+        (Kind::Quota, _) => "; the account's quota or balance is spent: add to it",
+        (Kind::Server, Reason::Permanent) => "; to retry this status, list it in --statuses",
+        _ => to_allow_more(reason),
     };
     match kept {
         0 => fix.to_owned(),

@@ -1,5 +1,6 @@
 //! HTTP work for doggedly: job readers, the batch runner, transfers and the proxy pool.
 
+pub mod advice;
 pub mod batch;
 pub mod client;
 mod fingerprint;

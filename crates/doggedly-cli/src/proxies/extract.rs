@@ -8,6 +8,7 @@ use doggedly_http::proxy::{ExtractionSummary, Extractor, Source, Stockpile};
 use serde::Serialize;
 
 use super::describe_extraction;
+use crate::common::files::refuse_overlap;
 use crate::common::progress::{Progress, say};
 use crate::common::{LogArgs, PolicyArgs, Signals, SummaryArgs, TlsArgs, exit, runtime};
 
@@ -41,11 +42,11 @@ pub struct Args {
     source: PathBuf,
 
     /// How many proxies to have in the end, those already in the output included
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = from_one)]
     count: NonZeroUsize,
 
     /// Requests in flight; the first goes alone
-    #[arg(short, long, value_name = "N", default_value = "5")]
+    #[arg(short, long, value_name = "N", default_value = "5", value_parser = from_one)]
     concurrency: NonZeroUsize,
 
     /// Add the proxies to this list, which only you can read [default: stdout]
@@ -70,6 +71,10 @@ pub struct Args {
     policy: PolicyArgs,
 }
 
+fn from_one(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 1 up")
+}
+
 #[derive(Serialize)]
 struct Summary<'a> {
     wanted: usize,
@@ -81,6 +86,12 @@ struct Summary<'a> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
+    refuse_overlap(&[
+        ("--source", Some(&args.source)),
+        ("the output", args.output.as_deref()),
+        ("--log", args.log.log.as_deref()),
+        ("--summary", args.summary.summary.as_deref()),
+    ])?;
     let mut source = Source::read(&args.source)?;
     source.settings = args.policy.over(&source.settings)?.settings().clone();
     source.task = args.task.clone().or(source.task);

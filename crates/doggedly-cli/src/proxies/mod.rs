@@ -9,8 +9,15 @@ use doggedly_http::proxy::{ExtractionSummary, Pool, PoolOptions, PoolSummary};
 
 use crate::common::words::count;
 
+const EXAMPLES: &str = "\
+Examples:
+  doggedly proxies extract --source provider.toml --count 100 -o proxies.txt
+  doggedly batch urls.txt --proxies proxies.txt
+  doggedly demo proxies";
+
 /// Buy proxies from a provider's extraction API
 #[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(subcommand)]
     command: Command,

@@ -13,9 +13,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use doggedly_http::client::text;
 
+use crate::common::files::refuse_overlap;
 use crate::common::progress::say;
 use crate::common::{exit, quiet_if_closed};
-use crate::same_file;
+use crate::figures;
 use summary::Summary;
 
 const EXAMPLES: &str = "\
@@ -35,12 +36,12 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Also write a self-contained page with charts
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = figures::file)]
     html: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
-    same_file::refuse("--html", args.html.as_deref(), &args.log)?;
+    refuse_overlap(&[("the log", Some(&args.log)), ("--html", args.html.as_deref())])?;
     let (name, source): (_, Box<dyn Read>) = if args.log == Path::new("-") {
         ("stdin".to_owned(), Box::new(io::stdin().lock()))
     } else {
@@ -60,7 +61,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         let log_name =
             args.log.file_name().filter(|_| name != "stdin").map(|name| name.to_string_lossy());
         let page = views::html(&summary, log_name.as_deref().unwrap_or(&name))?;
-        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+        figures::save(path, &page)?;
     }
     let view = if args.json { views::json } else { views::text };
     quiet_if_closed(view(&summary, &mut io::stdout().lock())).context("cannot write the report")?;

@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long)]
     pub(super) stream: bool,
     /// The most input or output to keep; past it, all is passed on and that try is the last
-    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
     pub(super) max_buffer: ByteSize,
     /// The time between SIGTERM and SIGKILL for a try that must end
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
@@ -68,6 +68,10 @@ pub struct Args {
 
 fn hide_if_for_http(flag: clap::Arg) -> clap::Arg {
     if FOR_HTTP_ONLY.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
+}
+
+fn size(text: &str) -> Result<ByteSize, &'static str> {
+    text.parse().map_err(|_| "give a size, such as 500MB")
 }
 
 fn exit_status(text: &str) -> Result<u8, &'static str> {

@@ -13,6 +13,9 @@ use super::os;
 use super::pump::{CHUNK, Pump, Until};
 use super::spool::Spool;
 
+/// How much input is only lent.
+const ON_LOAN: u64 = 64 << 10;
+
 pub enum Input {
     /// A terminal or a device, which each try reads for itself.
     Live,
@@ -91,8 +94,9 @@ impl Recording {
         let mut buffer = vec![0; CHUNK];
         let (mut offset, mut unsent) = (0, 0..0);
         while until.writable(&pipe)? {
-            if lending && offset >= CHUNK as u64 {
+            if lending && offset >= ON_LOAN {
                 os::resize_pipe(&pipe, CHUNK);
+                os::resize_pipe(&self.source, CHUNK);
                 lending = false;
             }
             if !unsent.is_empty() {
@@ -103,8 +107,8 @@ impl Recording {
                 unsent = 0..self.kept.read_from(offset)?.read(&mut buffer)?;
             } else if self.ended || !until.readable(&self.source)? {
                 break;
-            } else if lending && let Some(lent) = os::lend(&self.source, &pipe, CHUNK) {
-                if !until.writable(&pipe)? {
+            } else if let Some(lent) = os::lend(&self.source, &pipe, CHUNK) {
+                if lending && !until.writable(&pipe)? {
                     drop(pipe);
                     let unread = io::copy(&mut reader, &mut io::sink())? as usize;
                     return self.record(&mut buffer[..lent - unread]).map(drop);

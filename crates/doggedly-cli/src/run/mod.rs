@@ -24,13 +24,12 @@ use doggedly_core::{Call, Failure, Kind, Next, Reason, Step, Upstream, Work};
 use doggedly_http::client::Log;
 use nix::sys::signal::Signal;
 
-use crate::common::progress::say;
 pub use args::Args;
 use input::Input;
 use output::{Output, Relay};
 use processes::{Ending, Processes, Supervisor};
 use pump::Pump;
-use unstartable::{CANNOT_RUN, NOT_FOUND, Unstartable};
+use unstartable::Unstartable;
 
 // The statuses that timeout(1) uses.
 const TIMED_OUT: u8 = 124;
@@ -38,7 +37,7 @@ pub const OWN_ERROR: u8 = 125;
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
     Ok(retry(&args).unwrap_or_else(|error| {
-        say(&format!("{error:#}"));
+        crate::complain(&error);
         error.downcast_ref::<Unstartable>().map_or(OWN_ERROR, Unstartable::status)
     }))
 }
@@ -150,7 +149,7 @@ impl Run<'_> {
         let Args { if_exit, if_output, .. } = self.args;
         match ending {
             Ending::TimedOut => true,
-            Ending::Exited(CANNOT_RUN | NOT_FOUND) => false,
+            _ if ending.is_unrunnable() => false,
             _ if if_exit.is_empty() && if_output.is_none() => true,
             _ => output_matched || if_exit.contains(&ending.status()),
         }

@@ -33,12 +33,14 @@ pub fn ended_child() -> Option<(Pid, ExitStatus)> {
 mod system {
     use std::fs::{self, File};
     use std::io::PipeWriter;
+    use std::os::fd::AsFd;
     use std::os::unix::process::CommandExt;
     use std::process::Command;
 
     use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, tee};
     use nix::libc;
     use nix::sys::prctl;
+    use nix::sys::sendfile::sendfile64;
     use nix::sys::signal::Signal;
     use nix::unistd::Pid;
 
@@ -76,7 +78,7 @@ mod system {
         signal.si_code == libc::SI_KERNEL
     }
 
-    pub fn resize_pipe(pipe: &PipeWriter, bytes: usize) -> bool {
+    pub fn resize_pipe(pipe: impl AsFd, bytes: usize) -> bool {
         fcntl(pipe, FcntlArg::F_SETPIPE_SZ(bytes as i32)).is_ok()
     }
 
@@ -84,12 +86,22 @@ mod system {
     pub fn lend(from: &File, to: &PipeWriter, most: usize) -> Option<usize> {
         tee(from, to, most, SpliceFFlags::SPLICE_F_NONBLOCK).ok().filter(|lent| *lent > 0)
     }
+
+    /// Sends the start of a file without copying it, for as long as that works. Says how far it got.
+    pub fn send_file(from: &File, to: &File, length: u64) -> u64 {
+        let mut sent = 0;
+        loop {
+            let most = (length - sent as u64).min(1 << 30) as usize;
+            let Ok(1..) = sendfile64(to, from, Some(&mut sent), most) else { return sent as u64 };
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
 mod system {
     use std::fs::File;
     use std::io::PipeWriter;
+    use std::os::fd::AsFd;
     use std::process::Command;
 
     use nix::libc;
@@ -111,11 +123,15 @@ mod system {
         signal.si_pid == 0
     }
 
-    pub fn resize_pipe(_pipe: &PipeWriter, _bytes: usize) -> bool {
+    pub fn resize_pipe(_pipe: impl AsFd, _bytes: usize) -> bool {
         false
     }
 
     pub fn lend(_from: &File, _to: &PipeWriter, _most: usize) -> Option<usize> {
         None
+    }
+
+    pub fn send_file(_from: &File, _to: &File, _length: u64) -> u64 {
+        0
     }
 }

@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io::{self, IsTerminal, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::process::Command;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 
 use bytesize::ByteSize;
 use nix::poll::PollFlags;
 use regex::bytes::Regex;
 
-use super::pump::{self, CHUNK, Pump, Until};
+use super::os;
+use super::pump::{self, CHUNK, Patient, Pump, Until};
 use super::search::Search;
 use super::spool::Spool;
 
@@ -42,6 +44,7 @@ impl Output {
         let mut pumps = Vec::new();
         let mut relay = |destination: File, held: bool| {
             let (source, writer) = io::pipe()?;
+            os::resize_pipe(&writer, CHUNK);
             let relay = Relay {
                 source: Some(source),
                 destination,
@@ -131,11 +134,7 @@ impl Relay {
     }
 
     fn release(&mut self) -> io::Result<()> {
-        if let Some(mut held) = self.held.take() {
-            let mut contents = io::BufReader::with_capacity(CHUNK, held.read_from(0)?);
-            io::copy(&mut contents, &mut Patient(&self.destination))?;
-        }
-        Ok(())
+        self.held.take().map_or(Ok(()), |held| held.pour(&self.destination))
     }
 
     pub fn matched(&self) -> bool {
@@ -155,30 +154,9 @@ impl Relay {
             // The command left a process behind, such as a daemon. We must neither wait for it nor
             // cut off its output.
             let mut cat = Command::new("cat");
-            cat.stdin(source).stdout(self.destination).stderr(std::process::Stdio::null());
-            std::os::unix::process::CommandExt::process_group(&mut cat, 0).spawn()?;
+            cat.stdin(source).stdout(self.destination).stderr(Stdio::null());
+            cat.process_group(0).spawn()?;
         }
-        Ok(())
-    }
-}
-
-/// Waits for room in a stream that another program, as Node.js does, has made non-blocking.
-struct Patient<'a>(&'a File);
-
-impl Write for Patient<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        loop {
-            match self.0.write(bytes) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let mut room = [nix::poll::PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)];
-                    nix::poll::poll(&mut room, nix::poll::PollTimeout::NONE)?;
-                }
-                result => return result,
-            }
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::os;
 use super::signals::{Received, Signals};
+use super::unstartable::{CANNOT_RUN, NOT_FOUND};
 
 /// How often to look for processes whose end we are not told of.
 const POLL: Duration = Duration::from_millis(10);
@@ -36,6 +37,11 @@ impl Ending {
             Self::Killed(signal) => 128 + signal as u8,
             Self::TimedOut => super::TIMED_OUT,
         }
+    }
+
+    /// Whether a shell says that it could not run what it was given.
+    pub fn is_unrunnable(self) -> bool {
+        matches!(self, Self::Exited(CANNOT_RUN | NOT_FOUND))
     }
 }
 

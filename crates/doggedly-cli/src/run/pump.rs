@@ -1,14 +1,16 @@
 //! A thread that moves a try's input or output, and stops when the try is over.
 
-use std::io::{self, PipeReader, PipeWriter};
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// The size of a pipe, and so of a read.
-pub const CHUNK: usize = 64 << 10;
+/// The size that our pipes are given, and so of a read. At the usual 64 KiB, much of the time goes
+/// into waking the other end.
+pub const CHUNK: usize = 256 << 10;
 
 pub struct Pump<T> {
     thread: JoinHandle<T>,
@@ -56,4 +58,25 @@ pub fn readiness(file: impl AsFd, wanted: PollFlags) -> PollFlags {
     let mut one = [PollFd::new(file.as_fd(), wanted)];
     while poll(&mut one, PollTimeout::ZERO) == Err(Errno::EINTR) {}
     one[0].revents().unwrap_or(PollFlags::empty())
+}
+
+/// Waits for room in a stream that another program, as Node.js does, has made non-blocking.
+pub struct Patient<'a>(pub &'a File);
+
+impl Write for Patient<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match self.0.write(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let mut room = [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)];
+                    poll(&mut room, PollTimeout::NONE)?;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

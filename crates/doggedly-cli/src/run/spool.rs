@@ -1,9 +1,13 @@
 //! Bytes kept for later: in memory while they are few, then in a nameless temporary file.
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 
 use bytesize::ByteSize;
-use tempfile::SpooledTempFile;
+use tempfile::{SpooledData, SpooledTempFile};
+
+use super::os;
+use super::pump::{CHUNK, Patient};
 
 const IN_MEMORY: usize = 1 << 20;
 
@@ -40,5 +44,19 @@ impl Spool {
     pub fn read_from(&mut self, offset: u64) -> io::Result<impl Read> {
         self.file.seek(SeekFrom::Start(offset))?;
         Ok((&mut self.file).take(self.length - offset))
+    }
+
+    /// Writes the contents out.
+    pub fn pour(self, destination: &File) -> io::Result<()> {
+        let mut destination = Patient(destination);
+        match self.file.into_inner() {
+            SpooledData::InMemory(bytes) => destination.write_all(bytes.get_ref()),
+            SpooledData::OnDisk(mut file) => {
+                let sent = os::send_file(&file, destination.0, self.length);
+                file.seek(SeekFrom::Start(sent))?;
+                let mut rest = BufReader::with_capacity(CHUNK, file.take(self.length - sent));
+                io::copy(&mut rest, &mut destination).map(drop)
+            }
+        }
     }
 }

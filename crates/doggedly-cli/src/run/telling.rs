@@ -1,7 +1,7 @@
 //! What stderr and the log are told of a try.
 
 use std::io;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use doggedly_core::{FinalState, Kind, Next, Reason, Record};
 use nix::sys::signal::Signal;
@@ -10,32 +10,27 @@ use super::processes::Ending;
 use super::{Run, Tried};
 use crate::common::progress::say;
 use crate::common::words;
+use crate::limits::to_allow_more;
 
 impl Run<'_> {
     /// Puts a try on record. It has a verdict if it failed.
     pub(super) fn tell(&self, tried: &Tried, verdict: Option<(Kind, Next)>) -> io::Result<()> {
-        if let Some(message) =
-            self.message(tried, verdict.map(|(_, next)| next)).filter(|_| !self.args.quiet)
-        {
+        let (error_type, next) = verdict.unzip();
+        if let Some(message) = self.message(tried, next).filter(|_| !self.args.quiet) {
             say(&message);
         }
         let Some((log, id)) = &self.log else {
             return Ok(());
         };
-        let (final_state, wait) = match verdict {
-            None => (FinalState::Done, Duration::ZERO),
-            Some((_, Next::Retry { wait })) => (FinalState::Retry, wait),
-            Some((_, Next::Stop(reason))) => (FinalState::Stopped(reason), Duration::ZERO),
-        };
         log.write(&Record {
             time: SystemTime::now(),
             request_id: id.into(),
             endpoint: (&self.name).into(),
-            error_type: verdict.map(|(kind, _)| kind),
+            error_type,
             attempt: tried.number,
-            wait_ms: wait.as_millis() as u64,
+            wait_ms: next.map_or(0, |next| next.wait().as_millis() as u64),
             elapsed_ms: tried.elapsed.as_millis() as u64,
-            final_state,
+            final_state: next.map_or(FinalState::Done, Next::final_state),
             ..Record::default()
         });
         log.flush()
@@ -61,10 +56,13 @@ impl Run<'_> {
             (Next::Stop(Reason::Unsafe), Some(obstacle)) => {
                 format!("no retry (unsafe): {obstacle}")
             }
+            (Next::Stop(Reason::Permanent), _) if !tried.ending.is_unrunnable() => {
+                "no retry (permanent): neither --if-exit nor --if-output matches".to_owned()
+            }
             (Next::Stop(reason @ (Reason::Permanent | Reason::Unsafe)), _) => {
                 format!("no retry ({reason})")
             }
-            (Next::Stop(reason), _) => format!("giving up ({reason})"),
+            (Next::Stop(reason), _) => format!("giving up ({reason}){}", to_allow_more(reason)),
         };
         Some(format!("{} {happened} on try {number}; {follows}", self.name))
     }

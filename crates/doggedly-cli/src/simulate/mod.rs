@@ -6,13 +6,14 @@ use std::io::{self, Write};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use doggedly_http::client::text;
 use doggedly_queue::simulator::{BUILT_IN, Contender, Scenario, Trace};
 use serde::Serialize;
 
+use crate::common::files::refuse_overlap;
 use crate::common::{exit, quiet_if_closed, read_policy_file};
-use crate::same_file;
+use crate::figures;
 use views::Comparison;
 
 const EXAMPLES: &str = "\
@@ -40,10 +41,10 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Also write a self-contained page of load and successes over time
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = figures::file)]
     html: Option<PathBuf>,
     /// Also write those charts as one picture
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = figures::file)]
     svg: Option<PathBuf>,
     /// Print the scenario's TOML, as a start for your own, and run nothing
     #[arg(long, conflicts_with_all = ["json", "html", "svg", "policy"])]
@@ -69,14 +70,19 @@ struct Row<'a> {
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
     let source = read_scenario(&args.scenario)?;
-    let mut scenario = Scenario::from_toml(&source).context(args.scenario.clone())?;
+    let mut scenario = Scenario::from_toml(&source).map_err(|error| {
+        anyhow!("{}: {error}\n  for a model, see: doggedly simulate outage --print", args.scenario)
+    })?;
     if args.print {
         quiet_if_closed(io::stdout().write_all(source.as_bytes()))?;
         return Ok(exit::DONE);
     }
     for input in args.policy.iter().map(PathBuf::as_path).chain([Path::new(&args.scenario)]) {
-        same_file::refuse("--html", args.html.as_deref(), input)?;
-        same_file::refuse("--svg", args.svg.as_deref(), input)?;
+        refuse_overlap(&[
+            ("an input", Some(input)),
+            ("--html", args.html.as_deref()),
+            ("--svg", args.svg.as_deref()),
+        ])?;
     }
     scenario.runs = args.runs.and_then(NonZeroU32::new).unwrap_or(scenario.runs);
     let given =
@@ -86,14 +92,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         contenders.iter().map(|contender| measure(&scenario, contender, args.seed)).collect();
 
     let comparison = Comparison { name: &args.scenario, scenario: &scenario, rows: &rows };
-    let save = |path: &Path, content: String| {
-        std::fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))
-    };
     if let Some(path) = &args.html {
-        save(path, comparison.html()?)?;
+        figures::save(path, &comparison.html()?)?;
     }
     if let Some(path) = &args.svg {
-        save(path, comparison.svg()?)?;
+        figures::save(path, &comparison.svg()?)?;
     }
     let mut out = io::stdout().lock();
     let written = if args.json {

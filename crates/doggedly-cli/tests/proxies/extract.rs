@@ -298,6 +298,8 @@ fn bad_input_sends_nothing_and_overwrites_nothing() {
     folder.write("out.txt", "my notes: CANARY\n");
     assert!(folder.run(&extract(1), 2).stderr.contains("out.txt, line 1"));
     assert_eq!(folder.read("out.txt"), "my notes: CANARY\n");
+    let clash = folder.run("proxies extract --source source.toml --count 1 -o summary.json", 2);
+    assert!(clash.stderr.contains("both the output and --summary"), "{}", clash.stderr);
     folder.write("out.txt", "n,ip,port\n1,203.0.113.7,80\n");
     assert!(folder.run(&extract(2), 2).stderr.contains("this table's columns"));
     folder.write("source.toml", folder.read("source.toml") + "login = \"ali:CANARY");

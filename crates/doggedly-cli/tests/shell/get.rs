@@ -396,11 +396,11 @@ fn a_link_to_a_file_that_is_not_there_yet_stays_a_link() {
 #[test]
 fn the_log_is_never_the_file_itself() {
     let case = Case::new([whole(NEW, "\"1\"")]);
-    case.get("--log ./file").ends(2, "--log would overwrite file");
+    case.get("--log ./file").ends(2, "both the file and --log");
     case.folder.write("file", OLD);
-    case.get("--log file").ends(2, "--log would overwrite file");
+    case.get("--log file").ends(2, "both the file and --log");
     let put = format!("doggedly put file {} --log file", case.server.url("/f"));
-    case.folder.sh(&put).ends(2, "--log would overwrite file");
+    case.folder.sh(&put).ends(2, "both the file and --log");
     case.has(OLD, &[]);
 }
 

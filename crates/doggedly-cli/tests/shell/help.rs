@@ -25,6 +25,23 @@ fn completions_know_every_commands_flags() {
 }
 
 #[test]
+fn a_file_that_cannot_be_used_is_named_with_what_to_do() {
+    let folder = Folder::new();
+    for (arguments, status, saying) in [
+        ("report .", 2, "name a file"),
+        ("report /dev/null --html -", 2, "name a file"),
+        ("report /dev/null --html no/page", 2, "check the path"),
+        ("run --log . -- true", 125, "name a file"),
+        ("put missing http://127.0.0.1:1/", 2, "check the path"),
+        ("proxies extract --count 1 --source missing", 2, "check the path"),
+        ("proxies extract --count 1 --source /dev/null", 2, "write url ="),
+        ("simulate /dev/null", 2, "--print"),
+    ] {
+        folder.sh(&format!("doggedly {arguments}")).ends(status, saying);
+    }
+}
+
+#[test]
 fn run_offers_no_flag_that_only_http_has() {
     let help = Folder::new().sh("doggedly run --help").stdout;
     assert!(help.contains("--attempt-timeout") && !help.contains("--read-timeout"), "{help}");

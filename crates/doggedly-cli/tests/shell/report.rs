@@ -93,7 +93,7 @@ fn another_kind_of_file_is_refused_by_line() {
         assert_eq!(folder.sh("doggedly report log").ends(2, saying).stdout, "");
     }
     folder.sh("doggedly report missing").ends(2, "cannot read missing");
-    folder.sh("doggedly report log --html ./log").ends(2, "overwrite");
+    folder.sh("doggedly report log --html ./log").ends(2, "its own file");
     assert!(folder.sh("doggedly report /dev/null").ends(0, "").stdout.contains("no tries"));
 }
 

@@ -120,6 +120,15 @@ fn input_that_was_partly_read_arrives_whole_next_time() {
 }
 
 #[test]
+fn long_output_arrives_whole_in_a_pipe_a_file_and_at_the_end_of_one() {
+    let (folder, output) = (Folder::new(), noise(4, 3_000_000));
+    folder.write("output", &output);
+    let run = "doggedly run -- cat output";
+    folder.sh(&format!("{run} | cat >a; {{ {run}; {run}; }} >b; {run} >>a")).ends(0, "");
+    assert!(folder.bytes("a") == output.repeat(2) && folder.bytes("b") == output.repeat(2));
+}
+
+#[test]
 fn input_need_not_end() {
     let folder = Folder::new();
     let second = "sh -c 'head -n 1; [ $DOGGEDLY_ATTEMPT = 2 ]'";

@@ -83,8 +83,8 @@ fn bad_input_exits_2_and_names_its_place() {
 #[test]
 fn no_input_is_overwritten() {
     let folder = with_scenario();
-    folder.sh("doggedly simulate s.toml --html ./s.toml").ends(2, "--html would overwrite s.toml");
-    folder.sh("doggedly simulate outage --policy s.toml --svg s.toml").ends(2, "--svg would");
+    folder.sh("doggedly simulate s.toml --html ./s.toml").ends(2, "both an input and --html");
+    folder.sh("doggedly simulate outage --policy s.toml --svg s.toml").ends(2, "and --svg");
     assert_eq!(folder.text("s.toml"), HALF_BAD);
 }
 

@@ -1,7 +1,9 @@
 //! What is wrong with a proxy list or a source, and where.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use crate::advice;
 
 /// A fault in a proxy list, a source or a file kept for them. It never quotes the file.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +19,10 @@ pub struct FileError {
 impl FileError {
     pub(super) fn new(path: &Path, line: Option<usize>, cause: impl ToString) -> Self {
         Self { path: path.to_owned(), line, cause: cause.to_string() }
+    }
+
+    pub(super) fn io(path: &Path, error: &io::Error) -> Self {
+        Self::new(path, None, format_args!("{error}{}", advice::for_file(error)))
     }
 }
 

@@ -15,8 +15,7 @@ const MAX_TITLE_LINES: usize = 20;
 
 /// Reads a list of proxies, without its duplicates. An empty list is no error here.
 pub fn read_list(path: &Path) -> Result<Vec<Exit>, FileError> {
-    let text =
-        text::read_to_string(path, None).map_err(|error| FileError::new(path, None, error))?;
+    let text = text::read_to_string(path, None).map_err(|error| FileError::io(path, &error))?;
     parse_list(&text).map_err(|(line, cause)| FileError::new(path, Some(line), cause))
 }
 

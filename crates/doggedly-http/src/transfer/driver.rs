@@ -1,6 +1,5 @@
 //! The loop around the engine that downloads and uploads share.
 
-use std::error::Error;
 use std::time::{Duration, Instant, SystemTime};
 
 use doggedly::{clock, idempotency};
@@ -14,7 +13,7 @@ use reqwest::{Client, Response};
 use super::headway::Headway;
 use super::{Event, Transfer, TransferError};
 use crate::client::redirect::Hop;
-use crate::client::{ClientOptions, headers, read_prefix};
+use crate::client::{ClientOptions, headers, read_prefix, root_cause};
 
 /// Enough of a refusal's body to explain it, and the part of that which is shown.
 const BODY_PREFIX: usize = 4096;
@@ -66,10 +65,7 @@ impl From<reqwest::Error> for Fault {
         let place = unreached.map_or(String::new(), |url| {
             format!("cannot reach {}: ", url.origin().ascii_serialization())
         });
-        let error = error.without_url();
-        let root =
-            std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-        Self::Failed { failure, cause: place + &root.map(ToString::to_string).unwrap_or_default() }
+        Self::Failed { failure, cause: place + &root_cause(&error.without_url()) }
     }
 }
 
@@ -123,7 +119,7 @@ impl<'a> Link<'a> {
     pub fn answered(&mut self, hop: &Hop, response: &Response) -> Result<Option<Hop>, Fault> {
         self.status = Some(response.status().as_u16());
         hop.follow(response.status(), response.headers())
-            .map_err(|error| Fault::new(Kind::Malformed, error))
+            .map_err(|error| Fault::new(Kind::Malformed, error).advise("check the URL"))
     }
 
     pub fn is_success(&self, response: &Response) -> bool {
@@ -190,7 +186,8 @@ pub(super) async fn drive(
             Err(Fault::Failed { failure: mover.cut(), cause: "time ran out".into() })
         });
         let uncounted = link.headway.end_try(policy);
-        let record = |error_type, final_state, wait: Duration| {
+        let record = |verdict: Option<(Kind, Next)>| {
+            let (error_type, next) = verdict.unzip();
             let url = link.first.url.as_str();
             let Some(log) = &link.transfer.log else { return };
             log.write(&Record {
@@ -201,19 +198,19 @@ pub(super) async fn drive(
                 status: link.status,
                 error_type,
                 attempt: tries,
-                wait_ms: wait.as_millis() as u64,
+                wait_ms: next.map_or(0, |next| next.wait().as_millis() as u64),
                 elapsed_ms: started.elapsed().as_millis() as u64,
-                final_state,
+                final_state: next.map_or(FinalState::Done, Next::final_state),
                 ..Record::default()
             });
         };
         let failure = match outcome {
             Ok(()) => {
-                record(None, FinalState::Done, Duration::ZERO);
+                record(None);
                 return Ok(tries);
             }
             Err(Fault::Disk(message)) => {
-                record(Some(Kind::Other), FinalState::Stopped(Reason::Permanent), Duration::ZERO);
+                record(Some((Kind::Other, Next::Stop(Reason::Permanent))));
                 return Err(TransferError::Disk(message));
             }
             Err(Fault::Failed { failure, cause: text }) => {
@@ -226,13 +223,10 @@ pub(super) async fn drive(
         }
         let verdict = call.failed(clock::now(), &failure, &mut clock::rng());
         kind = verdict.kind;
+        record(Some((kind, verdict.next)));
         match verdict.next {
-            Next::Stop(reason) => {
-                record(Some(kind), FinalState::Stopped(reason), Duration::ZERO);
-                break reason;
-            }
+            Next::Stop(reason) => break reason,
             Next::Retry { wait } => {
-                record(Some(kind), FinalState::Retry, wait);
                 link.tell(Event::Retrying { cause: &cause, kind, wait });
                 tokio::time::sleep(wait).await;
             }

@@ -21,6 +21,7 @@ use doggedly_core::{Kind, Policy, Reason, Redactor};
 use http::HeaderMap;
 use url::Url;
 
+use crate::advice;
 use crate::client::{ClientError, Log, Tls};
 
 pub use download::download;
@@ -121,6 +122,10 @@ pub enum TransferError {
 impl TransferError {
     fn cannot(action: &str, path: &Path, error: &io::Error) -> String {
         format!("cannot {action} {}: {error}", path.display())
+    }
+
+    fn unusable(action: &str, path: &Path, error: &io::Error) -> Self {
+        Self::Refused(Self::cannot(action, path, error) + advice::for_file(error))
     }
 }
 

@@ -66,9 +66,8 @@ impl Partial {
             }
             io::Result::Ok((file.metadata()?.len(), file))
         };
-        let (written, file) = open().map_err(|error| {
-            TransferError::Refused(TransferError::cannot("write", &path, &error))
-        })?;
+        let (written, file) =
+            open().map_err(|error| TransferError::unusable("write", &path, &error))?;
         let flusher = Flusher::default();
         Ok(Self { destination, path, file, flusher, state, provenance, written, published: false })
     }

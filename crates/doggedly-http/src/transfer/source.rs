@@ -58,7 +58,7 @@ impl Source {
             // Checked first, since opening a pipe would wait for its writer.
             if !path.metadata()?.is_file() {
                 return Err(io::Error::other(
-                    "it is not a regular file, and only those can be resumed",
+                    "it is not a regular file, and only those can be resumed; save it as one first",
                 ));
             }
             let file = File::open(path)?;
@@ -70,9 +70,7 @@ impl Source {
                 broken: OnceLock::new(),
             })
         };
-        open()
-            .map(Arc::new)
-            .map_err(|error| TransferError::Refused(TransferError::cannot("read", path, &error)))
+        open().map(Arc::new).map_err(|error| TransferError::unusable("read", path, &error))
     }
 
     pub fn position(&self) -> u64 {

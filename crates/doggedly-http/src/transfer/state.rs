@@ -31,7 +31,7 @@ impl StateFile {
     /// Takes the file, and gives what it holds.
     pub fn open<T: DeserializeOwned>(path: &Path) -> Result<(Self, Option<T>), TransferError> {
         let refuse = |why: &str| TransferError::Refused(format!("{} {why}", path.display()));
-        let cannot = |error| TransferError::Refused(TransferError::cannot("write", path, &error));
+        let cannot = |error| TransferError::unusable("write", path, &error);
         let file = lock(path).map_err(cannot)?;
         let file = file.ok_or_else(|| {
             refuse("is in use: this transfer is already running; wait for it or stop it")

@@ -1,6 +1,6 @@
 //! Putting the extraction chain's tries on record, and halting when they call for it.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use doggedly::clock;
 use doggedly_core::{
@@ -25,7 +25,7 @@ impl Extractor {
         outcome: Option<(Kind, Next)>,
     ) {
         let now = clock::now();
-        let kind = outcome.map(|(kind, _)| kind);
+        let (kind, next) = outcome.unzip();
         let mut books = self.books();
         books.redactor = books
             .redactor
@@ -39,11 +39,6 @@ impl Extractor {
         drop(books);
 
         if let Some(log) = &self.log {
-            let (final_state, wait) = match outcome {
-                None => (FinalState::Done, Duration::ZERO),
-                Some((_, Next::Retry { wait })) => (FinalState::Retry, wait),
-                Some((_, Next::Stop(reason))) => (FinalState::Stopped(reason), Duration::ZERO),
-            };
             let url = request.url(order.count, Redactor::MASK);
             log.write(&Record {
                 time: SystemTime::now(),
@@ -54,10 +49,10 @@ impl Extractor {
                 status: exchange.status,
                 error_type: kind,
                 attempt,
-                wait_ms: wait.as_millis() as u64,
+                wait_ms: next.map_or(0, |next| next.wait().as_millis() as u64),
                 result_count: Some(exchange.exits.len() as u64),
                 elapsed_ms: (now - began).as_millis() as u64,
-                final_state,
+                final_state: next.map_or(FinalState::Done, Next::final_state),
                 ..Record::default()
             });
         }

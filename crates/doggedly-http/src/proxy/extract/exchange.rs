@@ -5,7 +5,7 @@ use doggedly_core::{Failure, Hints, Kind, Policy};
 use http::{HeaderMap, StatusCode};
 
 use crate::client::redirect::Hop;
-use crate::client::{BodyError, read_body, read_prefix};
+use crate::client::{BodyError, read_body, read_prefix, root_cause};
 use crate::proxy::address::Exit;
 use crate::proxy::source::{Fault, Source};
 
@@ -78,10 +78,7 @@ impl Exchange {
 
     fn broke(self, error: reqwest::Error) -> Self {
         let failure = doggedly::reqwest::failure(&error);
-        let error = error.without_url();
-        let causes =
-            std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        let root = causes.last().map(ToString::to_string).unwrap_or_default();
+        let root = root_cause(&error.without_url());
         Self {
             failure: Some((failure, format!("the provider gave no whole answer ({root})"))),
             ..self

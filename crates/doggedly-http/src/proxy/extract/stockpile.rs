@@ -33,27 +33,26 @@ impl Stockpile {
 
     /// Opens or makes a list that only its owner can read, and holds it against other runs.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        let refuse = |cause: &dyn ToString| FileError::new(path, None, cause.to_string());
+        let refuse = |cause: &str| FileError::new(path, None, cause);
+        let unusable = |error| FileError::io(path, &error);
         let mut options = OpenOptions::new();
         options.append(true).create(true).mode(OWNER_ONLY);
         if path.exists() && !path.is_file() {
-            return options.open(path).map(Self::stream).map_err(|error| refuse(&error));
+            return options.open(path).map(Self::stream).map_err(unusable);
         }
-        let file = options.read(true).open(path).map_err(|error| refuse(&error))?;
+        let file = options.read(true).open(path).map_err(unusable)?;
         file.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => {
-                refuse(&"another run is filling this file; wait for it to end")
+                refuse("another run is filling this file; wait for it to end")
             }
-            TryLockError::Error(error) => refuse(&error),
+            TryLockError::Error(error) => unusable(error),
         })?;
         let mut text = String::new();
         (&file).take(MAX_FILE_BYTES).read_to_string(&mut text).map_err(|_| {
-            refuse(
-                &"proxies can be added only to a list in UTF-8; save it so, or name another file",
-            )
+            refuse("proxies can be added only to a list in UTF-8; save it so, or name another file")
         })?;
         if text.len() as u64 == MAX_FILE_BYTES {
-            return Err(refuse(&"it is too large for a list of proxies; name another file"));
+            return Err(refuse("it is too large for a list of proxies; name another file"));
         }
         let list = text.trim_start_matches('\u{feff}');
         let exits = parse_list(list).map_err(|(line, cause)| {
@@ -64,9 +63,9 @@ impl Stockpile {
             )
         })?;
         if !takes_urls(list) {
-            return Err(refuse(&"a URL does not fit this table's columns; name another file"));
+            return Err(refuse("a URL does not fit this table's columns; name another file"));
         }
-        file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(|error| refuse(&error))?;
+        file.set_permissions(Permissions::from_mode(OWNER_ONLY)).map_err(unusable)?;
         let held = exits.into_iter().map(|exit| exit.proxy).collect();
         Ok(Self { sink: Sink::File { path: path.to_owned(), file, text }, held })
     }

@@ -45,8 +45,7 @@ pub struct Source {
 impl Source {
     /// Reads a source file, and the environment variables that it names.
     pub fn read(path: &Path) -> Result<Self, FileError> {
-        let text =
-            text::read_to_string(path, None).map_err(|error| FileError::new(path, None, error))?;
+        let text = text::read_to_string(path, None).map_err(|error| FileError::io(path, &error))?;
         Self::parse(&text, path)
     }
 
@@ -100,6 +99,9 @@ fn without_value(message: &str) -> String {
                 other => other,
             };
             format!("this key takes {expected}")
+        }
+        _ if message.starts_with("missing field") => {
+            "it has no url; write url = \"https://...\" with the provider's link".into()
         }
         _ => message.replace(" field `", " key `"),
     }

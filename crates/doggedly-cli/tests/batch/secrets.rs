@@ -107,6 +107,15 @@ fn a_good_answer_loses_the_credentials_that_it_echoes_and_nothing_else() {
 }
 
 #[test]
+fn a_credential_that_is_echoed_in_base64_is_masked_too() {
+    let server = Server::start();
+    let echo = Reply::ok("you sent Q0FOQVJZLXRocmVl");
+    let workspace = Workspace::with_urls([server.script("/echo", [echo])]);
+    workspace.batch("in.txt -H 'Authorization: Bearer CANARY-three'").exits(0);
+    assert_eq!(workspace.results()[0]["text"], "you sent ***");
+}
+
+#[test]
 fn a_results_row_hides_the_cells_that_hold_credential_headers() {
     let (server, workspace) = (Server::start(), Workspace::new());
     let url = server.url("/a");

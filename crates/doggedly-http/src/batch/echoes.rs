@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use doggedly_core::Redactor;
 use http::HeaderMap;
 use http::header::COOKIE;
-use memchr::memmem::Finder;
 
 use crate::client::Variables;
 use crate::input::Flags;
@@ -16,8 +15,6 @@ const SHORTEST: usize = 8;
 /// Masks credentials in bodies. A body is data, so a region, a model or a base URL is left alone.
 pub struct Echoes {
     redactor: Redactor,
-    /// Each credential's longest run of letters and digits, which no escaping changes.
-    traces: Vec<Finder<'static>>,
 }
 
 impl Echoes {
@@ -41,20 +38,12 @@ impl Echoes {
             secrets.extend(credentials.map(|(_, value)| value));
         }
         secrets.retain(|secret| secret.trim().len() >= SHORTEST);
-        let traces = secrets.iter().map(|secret| {
-            let runs = secret.split(|c: char| !c.is_ascii_alphanumeric());
-            Finder::new(runs.max_by_key(|run| run.len()).unwrap_or_default()).into_owned()
-        });
-        Self { traces: traces.collect(), redactor: Redactor::new().with_secrets(secrets) }
-    }
-
-    fn may_be_in(&self, body: &[u8]) -> bool {
-        self.traces.iter().any(|trace| trace.find(body).is_some())
+        Self { redactor: Redactor::new().with_secrets(secrets) }
     }
 
     /// The text with its credentials masked, if it has any.
     pub(super) fn mask(&self, text: &str) -> Option<String> {
-        match self.may_be_in(text.as_bytes()).then(|| self.redactor.known(text))? {
+        match self.redactor.may_hold_known(text.as_bytes()).then(|| self.redactor.known(text))? {
             Cow::Borrowed(_) => None,
             Cow::Owned(masked) => Some(masked),
         }
@@ -62,7 +51,7 @@ impl Echoes {
 
     /// The same for a body that is text only in parts.
     pub(super) fn mask_bytes(&self, body: &[u8]) -> Option<Vec<u8>> {
-        let chunks = self.may_be_in(body).then(|| body.utf8_chunks())?;
+        let chunks = self.redactor.may_hold_known(body).then(|| body.utf8_chunks())?;
         let mut masked = Vec::with_capacity(body.len());
         for chunk in chunks {
             masked.extend(self.mask(chunk.valid()).as_deref().unwrap_or(chunk.valid()).bytes());

@@ -1,10 +1,10 @@
 //! One request and its answer on the wire, within the try's time.
 
-use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
 use doggedly_core::{Kind, Policy, Work};
+use futures_util::FutureExt;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
@@ -45,7 +45,6 @@ impl Patience {
         let now = Instant::now();
         let silence_ends = now + self.silence.min(Duration::from_secs(u32::MAX.into()));
         match self.until {
-            // A body that never pauses would otherwise never meet the timer.
             Some(until) if until <= now => Err(Setback::TimedOut),
             until => Ok(until.map_or(silence_ends, |until| until.min(silence_ends))),
         }
@@ -68,32 +67,34 @@ impl Patience {
     }
 
     async fn piece(self, answer: &mut Answer) -> Result<Option<Bytes>, Setback> {
-        let frame = timeout_at(self.end()?, answer.body_mut().frame())
-            .await
-            .map_err(|_| Setback::TimedOut)?;
-        Ok(frame
-            .transpose()
-            .map_err(Setback::Transport)?
-            .map(|frame| frame.into_data().unwrap_or_default()))
+        // A body that never pauses would otherwise never meet the timer.
+        if self.until.is_some_and(|until| until <= Instant::now()) {
+            return Err(Setback::TimedOut);
+        }
+        // Most bodies arrive with their head, and need no timer.
+        let frame = match answer.frame().now_or_never() {
+            Some(frame) => frame,
+            None => timeout_at(self.end()?, answer.frame()).await.map_err(|_| Setback::TimedOut)?,
+        };
+        let frame = frame.transpose().map_err(Setback::Transport)?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
-    /// Hands `keep` the body piece by piece, unless it is longer than `limit` after unpacking.
+    /// The body's next piece, unless the whole is longer than `limit` after unpacking.
     pub async fn receive(
         self,
         answer: &mut Answer,
+        received: &mut u64,
         limit: u64,
-        mut keep: impl FnMut(Bytes) -> io::Result<()>,
-    ) -> Result<(), Setback> {
-        let mut received = 0_u64;
-        while received.saturating_add(answer.size_hint().lower()) <= limit {
-            let Some(piece) = self.piece(answer).await? else {
-                return Ok(());
-            };
-            received += piece.len() as u64;
-            keep(piece).map_err(Setback::Disk)?;
+    ) -> Result<Option<Bytes>, Setback> {
+        if received.saturating_add(answer.size_hint().lower()) > limit {
+            let why =
+                format!("the body is larger than {limit} bytes; raise --max-body, or use --save");
+            return Err(Setback::answer(Kind::Malformed, why, Vec::new()));
         }
-        let why = format!("the body is larger than {limit} bytes; raise --max-body, or use --save");
-        Err(Setback::answer(Kind::Malformed, why, Vec::new()))
+        let piece = self.piece(answer).await?;
+        *received += piece.as_ref().map_or(0, Bytes::len) as u64;
+        Ok(piece)
     }
 
     /// As much of the start of the body as comes quickly.

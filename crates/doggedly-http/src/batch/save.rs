@@ -4,18 +4,29 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::{mem, thread};
 
 use http::HeaderValue;
 use mime2ext::mime2ext;
+use tokio::sync::oneshot;
 use url::Url;
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Leaves room for a hash and an extension in the 255 bytes that file systems allow.
 const LONGEST_STEM: usize = 200;
 
+/// So much of a body is gathered for one write.
+const WRITE_BYTES: usize = 128 << 10;
+
+type Errand = Box<dyn FnOnce() + Send>;
+
 /// The directory that bodies are saved in. A file's name is its job's id and an extension.
 pub struct SaveDir {
     path: PathBuf,
+    /// To the thread that writes, so that the disk holds up no request. There is only one, as
+    /// more would queue for the directory's lock.
+    errands: mpsc::Sender<Errand>,
 }
 
 impl SaveDir {
@@ -23,7 +34,9 @@ impl SaveDir {
     pub fn create(path: &Path) -> io::Result<Self> {
         let check = fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path));
         check.map_err(|error| explain(path, &error))?;
-        Ok(Self { path: path.to_owned() })
+        let (errands, incoming) = mpsc::channel::<Errand>();
+        thread::Builder::new().spawn(|| incoming.into_iter().for_each(|errand| errand()))?;
+        Ok(Self { path: path.to_owned(), errands })
     }
 
     /// How many files the directory holds.
@@ -50,48 +63,79 @@ impl SaveDir {
     }
 
     /// Starts a job's file. What a killed run left of it is replaced.
-    pub(super) fn begin(&self, id: &str) -> io::Result<Partial<'_>> {
-        let stem = stem(id);
-        let path = self.path.join(format!(".{stem}.part"));
-        let file = File::create(&path);
-        Ok(Partial {
-            file: file.map_err(|error| explain(&path, &error))?,
-            directory: self,
-            stem,
-            path: Some(path),
-        })
+    pub(super) fn begin(&self, id: &str) -> Saving<'_> {
+        Saving { directory: self, stem: stem(id), gathered: Vec::new(), begun: None }
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        // An errand that is lost shows as a missing reply.
+        let _ = self.errands.send(Box::new(|| drop(reply.send(work()))));
+        outcome.await.map_err(io::Error::other)?.map_err(|error| explain(&self.path, &error))
     }
 }
 
-/// A body that is being saved. It is removed unless it is kept.
-pub(super) struct Partial<'a> {
+/// A body that is being saved.
+pub(super) struct Saving<'a> {
     directory: &'a SaveDir,
     stem: String,
-    file: File,
-    path: Option<PathBuf>,
+    gathered: Vec<u8>,
+    begun: Option<Partial>,
 }
 
-impl Partial<'_> {
-    pub fn write(&mut self, piece: &[u8]) -> io::Result<()> {
-        self.file.write_all(piece).map_err(|error| explain(&self.directory.path, &error))
+impl Saving<'_> {
+    pub async fn write(&mut self, piece: &[u8]) -> io::Result<()> {
+        self.gathered.extend_from_slice(piece);
+        if self.gathered.len() >= WRITE_BYTES {
+            self.begun = Some(self.directory.on_disk(self.next_write()).await?);
+        }
+        Ok(())
     }
 
     /// Gives the file its name, and returns its path.
-    pub fn keep(mut self, url: &Url, content_type: Option<&HeaderValue>) -> io::Result<String> {
-        let whole =
-            self.directory.path.join(format!("{}.{}", self.stem, extension(url, content_type)));
-        if let Some(path) = &self.path {
-            fs::rename(path, &whole).map_err(|error| explain(&whole, &error))?;
+    pub async fn keep(
+        mut self,
+        url: &Url,
+        content_type: Option<&HeaderValue>,
+    ) -> io::Result<String> {
+        let name = format!("{}.{}", self.stem, extension(url, content_type));
+        let (whole, last_write) = (self.directory.path.join(name), self.next_write());
+        let keep = move || {
+            let mut partial = last_write()?;
+            fs::rename(&partial.path, &whole)?;
+            partial.kept = true;
+            Ok(whole.to_string_lossy().into_owned())
+        };
+        self.directory.on_disk(keep).await
+    }
+
+    fn next_write(&mut self) -> impl FnOnce() -> io::Result<Partial> + use<> {
+        let path = self.directory.path.join(format!(".{}.part", self.stem));
+        let (begun, bytes) = (self.begun.take(), mem::take(&mut self.gathered));
+        move || {
+            let mut partial = match begun {
+                Some(partial) => partial,
+                None => Partial { file: File::create(&path)?, path, kept: false },
+            };
+            partial.file.write_all(&bytes).map(|()| partial)
         }
-        self.path = None;
-        Ok(whole.to_string_lossy().into_owned())
     }
 }
 
-impl Drop for Partial<'_> {
+/// A file that is removed unless it is kept.
+struct Partial {
+    file: File,
+    path: PathBuf,
+    kept: bool,
+}
+
+impl Drop for Partial {
     fn drop(&mut self) {
-        if let Some(path) = &self.path {
-            let _ = fs::remove_file(path);
+        if !self.kept {
+            let _ = fs::remove_file(&self.path);
         }
     }
 }

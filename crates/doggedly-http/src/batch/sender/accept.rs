@@ -31,23 +31,21 @@ impl Sender<'_> {
     ) -> Result<Bytes, Setback> {
         let SenderSettings { plan, redactor, echoes, expect, save, max_body, .. } = &self.settings;
         let id = attempt.job.id();
-        let mut file = save
-            .as_ref()
-            .map(|directory| directory.begin(id))
-            .transpose()
-            .map_err(Setback::Disk)?;
+        let mut file = save.as_ref().map(|directory| directory.begin(id));
         let in_memory = file.is_none() || !expect.is_empty();
         let limit = max_body.unwrap_or(if in_memory { DEFAULT_MAX_BODY } else { u64::MAX });
         let announced =
             if in_memory { response.size_hint().lower().min(limit).min(RESERVED_BYTES) } else { 0 };
         let mut body = Vec::with_capacity(announced as usize);
-        let keep = |piece: Bytes| {
+        let mut received = 0;
+        while let Some(piece) = patience.receive(response, &mut received, limit).await? {
             if in_memory {
                 body.extend_from_slice(&piece);
             }
-            file.as_mut().map_or(Ok(()), |file| file.write(&piece))
-        };
-        patience.receive(response, limit, keep).await?;
+            if let Some(file) = &mut file {
+                file.write(&piece).await.map_err(Setback::Disk)?;
+            }
+        }
         let content_type = response.headers().get(CONTENT_TYPE);
         let mut content = Content::of(&body, content_type, !expect.is_empty());
         if !expect.is_empty() {
@@ -57,7 +55,8 @@ impl Sender<'_> {
             }
         }
         if let Some(file) = file {
-            content = Content::File(file.keep(step.url(), content_type).map_err(Setback::Disk)?);
+            let path = file.keep(step.url(), content_type).await;
+            content = Content::File(path.map_err(Setback::Disk)?);
         }
         let url = redactor.url(step.request.written_url());
         let row = plan.shown_row(&step.row, matches!(url, Cow::Owned(_)).then_some(redactor));

@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::io::{self, BufWriter, Write};
 
-use doggedly_http::input::Members;
+use doggedly_http::input::{Members, unquoted};
 use doggedly_queue::{Batch, Order, StoreError};
 use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 
 use crate::common::progress::say;
 use crate::common::state::{StateArgs, printed};
@@ -69,8 +70,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
 /// The columns that the results fill: their own fields, and the input's.
 #[derive(Default)]
 struct Columns {
-    fields: IndexSet<String>,
-    row: IndexSet<String>,
+    fields: IndexSet<String, FxBuildHasher>,
+    row: IndexSet<String, FxBuildHasher>,
 }
 
 fn write_csv(batch: &Batch, out: impl Write) -> Result<(), StoreError> {
@@ -118,12 +119,10 @@ fn write_csv(batch: &Batch, out: impl Write) -> Result<(), StoreError> {
             match json {
                 _ if !from_row && name == "json" => cell.push_str(json),
                 "null" => {}
-                _ if json.starts_with('"') => {
-                    cell.push_str(&inert(
-                        serde_json::from_str::<String>(json).as_deref().unwrap_or(json),
-                    ));
-                }
-                _ => cell.push_str(json),
+                _ => match unquoted(json) {
+                    Some(text) => cell.push_str(&inert(&text)),
+                    None => cell.push_str(json),
+                },
             }
         })?;
         csv.write_record(&cells).map_err(io_error)
@@ -133,10 +132,11 @@ fn write_csv(batch: &Batch, out: impl Write) -> Result<(), StoreError> {
 
 /// Shows `visit` each member of a result and of its row: whether it is the row's, its name, its JSON.
 fn visit_cells(line: &[u8], mut visit: impl FnMut(bool, &str, &str)) -> io::Result<()> {
-    let foreign = |_| io::Error::other("these are not the results of a batch; use --format jsonl");
-    for (name, value) in serde_json::from_slice::<Members>(line).map_err(foreign)?.0 {
+    let foreign = || io::Error::other("these are not the results of a batch; use --format jsonl");
+    let members = |json| serde_json::from_str::<Members>(json).map_err(|_| foreign());
+    for (name, value) in members(str::from_utf8(line).map_err(|_| foreign())?)?.0 {
         if name == "row" {
-            for (name, value) in serde_json::from_str::<Members>(value.get()).map_err(foreign)?.0 {
+            for (name, value) in members(value.get())?.0 {
                 visit(true, &name, value.get());
             }
         } else {

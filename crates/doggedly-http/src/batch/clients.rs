@@ -1,11 +1,11 @@
 //! Keeping connections alive for the hosts that are in use, and for no others.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::time::Instant;
 
 use http::uri::{Authority, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
+use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::exchange::Carrier;
@@ -31,7 +31,7 @@ pub(super) struct Clients {
 
 struct Hosts {
     /// When each host with kept connections was last used.
-    kept: HashMap<u64, Instant>,
+    kept: FxHashMap<u64, Instant>,
     /// Hosts seen lately, each in the place that its hash gives.
     seen: Vec<u64>,
     swept: Instant,
@@ -44,7 +44,7 @@ impl Clients {
             proxied: [options.build_without_keep_alive()?, options.build()?],
             environment: Matcher::from_system(),
             hosts: RefCell::new(Hosts {
-                kept: HashMap::new(),
+                kept: FxHashMap::default(),
                 seen: vec![0; REMEMBERED],
                 swept: Instant::now(),
             }),

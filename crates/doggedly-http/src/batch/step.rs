@@ -34,7 +34,7 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     /// Where the try goes.
     pub fn url(&self) -> &Url {
-        self.hop.as_ref().map_or(&self.request.url, |hop| &hop.url)
+        self.hop.as_ref().map_or_else(|| &*self.request.url, |hop| &hop.url)
     }
 }
 
@@ -95,8 +95,9 @@ impl<'a> Steps<'a> {
     pub fn outgoing(&self, job: &Job, step: &mut Step) -> Result<http::Request<Bytes>, Invalid> {
         let mut headers = std::mem::take(&mut step.request.headers);
         let mut body = step.request.body.take();
-        let (mut method, mut url) = (step.request.method.clone(), Cow::Borrowed(&step.request.url));
-        move_login(&mut url, &mut headers);
+        let (mut method, own) = (step.request.method.clone(), &step.request.url);
+        let mut url =
+            own.with_login().map_or(own.as_str().into(), |url| move_login(url, &mut headers));
         if let Some(name) = self.key_header.as_ref().filter(|_| step.work.keyed)
             && headers.get(name).is_none_or(HeaderValue::is_empty)
         {
@@ -104,10 +105,9 @@ impl<'a> Steps<'a> {
             headers.insert(name, key.try_into().expect("a key is ASCII"));
         }
         if let Some(hop) = &step.hop {
-            (method, url, headers) =
-                (hop.method.clone(), Cow::Borrowed(&hop.url), hop.headers(&headers));
+            (method, headers) = (hop.method.clone(), hop.headers(&headers));
             body = body.filter(|_| hop.with_body);
-            move_login(&mut url, &mut headers);
+            url = move_login(&hop.url, &mut headers);
         }
         // Many servers answer 411 to a POST that does not say that its length is zero.
         if body.as_ref().is_none_or(Bytes::is_empty)
@@ -116,17 +116,17 @@ impl<'a> Steps<'a> {
             headers.insert(CONTENT_LENGTH, HeaderValue::from(0));
         }
         let mut outgoing = http::Request::new(body.unwrap_or_default());
-        *outgoing.uri_mut() = url.as_str().parse().map_err(Invalid::new)?;
+        *outgoing.uri_mut() = url.parse().map_err(Invalid::new)?;
         (*outgoing.method_mut(), *outgoing.headers_mut()) = (method, headers);
         Ok(outgoing)
     }
 }
 
-/// Sends a URL's `user:password@` as the header that it stands for, unless one is given.
-fn move_login(url: &mut Cow<Url>, headers: &mut HeaderMap) {
-    if url.authority().contains('@')
-        && let Some(login) = headers::take_userinfo(url.to_mut())
-    {
+/// The URL without `user:password@`, which go as the header that they stand for unless one is given.
+fn move_login(url: &Url, headers: &mut HeaderMap) -> Cow<'static, str> {
+    let mut url = url.clone();
+    if let Some(login) = headers::take_userinfo(&mut url) {
         headers.entry(AUTHORIZATION).or_insert(login);
     }
+    String::from(url).into()
 }

@@ -15,13 +15,14 @@ mod table;
 mod template;
 mod urls;
 
-pub use json::{MAX_JSON_DEPTH, nests_too_deeply};
+pub use json::{MAX_JSON_DEPTH, nests_too_deeply, unquoted};
 pub use lines::MAX_LINE_BYTES;
 pub use plan::{Flags, Plan};
 pub use reader::Reader;
 pub use request::{Identity, MAX_ID_BYTES, MAX_URL_BYTES, Request};
 pub use row::{Members, Row};
 pub(crate) use template::RESERVED;
+pub use urls::HttpUrl;
 
 /// What is wrong with a flag or a row, and what to do about it. It never quotes a whole row or URL.
 #[derive(Debug, thiserror::Error)]

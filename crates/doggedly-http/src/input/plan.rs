@@ -6,6 +6,7 @@ use bytes::Bytes;
 use doggedly_core::Redactor;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use url::Url;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::request::parse_method;
@@ -233,7 +234,11 @@ impl Plan {
 
     fn own_headers(&self, row: &Row, request: &Request) -> Result<Option<u64>, Invalid> {
         let columns = self.row_headers.iter().flat_map(|(_, template)| template.columns());
-        let password = request.url.password().filter(|_| request.written_url.is_none());
+        let password = request
+            .url
+            .with_login()
+            .and_then(Url::password)
+            .filter(|_| request.written_url.is_none());
         let mut cells = columns
             .map(|column| row.get(column))
             .chain(self.field(row, "headers").transpose())

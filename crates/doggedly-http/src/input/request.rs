@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method};
-use url::{Position, Url};
+use url::Position;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::{Invalid, refuse};
+use super::{HttpUrl, Invalid, refuse};
 
 /// The longest URL, once it is percent-encoded.
 pub const MAX_URL_BYTES: usize = 65_000;
@@ -20,7 +20,7 @@ pub struct Request {
     /// Its method.
     pub method: Method,
     /// Its URL, with any `user:password@` still in it.
-    pub url: Url,
+    pub url: HttpUrl,
     /// The headers from the flags and from the row.
     pub headers: HeaderMap,
     /// Its body, if any.
@@ -51,8 +51,9 @@ impl Request {
     /// The scheme, host and port, or the variables that stand for them.
     pub fn origin(&self) -> Cow<'_, str> {
         let url = self.written_url();
-        let host_start = url.find("://").map_or(0, |scheme| scheme + 3);
-        let end = url[host_start..].find(['/', '?', '#']).map_or(url.len(), |end| host_start + end);
+        let host_start = host_start(url);
+        let length = memchr::memchr3(b'/', b'?', b'#', &url.as_bytes()[host_start..]);
+        let end = length.map_or(url.len(), |length| host_start + length);
         match url[host_start..end].rsplit_once('@') {
             Some((_, host)) => format!("{}{host}", &url[..host_start]).into(),
             None => url[..end].into(),
@@ -76,10 +77,15 @@ impl Request {
             );
         }
         // A URL's password becomes a header, and may be mended without making a new job.
-        let url = match &self.written_url {
-            Some(written) => ["", written],
-            None => [&self.url[..Position::BeforePassword], &self.url[Position::AfterPassword..]],
-        };
+        let url =
+            match (&self.written_url, self.url.with_login().filter(|url| url.password().is_some()))
+            {
+                (Some(written), _) => ["", written],
+                (None, Some(url)) => {
+                    [&url[..Position::BeforePassword], &url[Position::AfterPassword..]]
+                }
+                (None, None) => self.url.as_str().split_at(host_start(self.url.as_str())).into(),
+            };
         let parts =
             [self.method.as_str().as_bytes(), url[0].as_bytes(), url[1].as_bytes(), written_body];
         let digest = parts.into_iter().fold(0, |digest: u128, part| {
@@ -92,11 +98,16 @@ impl Request {
         }
         Ok(Identity {
             derived: given.is_none(),
-            id: given.unwrap_or_else(|| hex::encode(((digest >> 64) as u64).to_be_bytes()).into()),
+            id: given.unwrap_or_else(|| format!("{:016x}", (digest >> 64) as u64).into()),
             fingerprint: digest as u64,
             own_headers: None,
         })
     }
+}
+
+/// Where the scheme's `://` ends. A URL that starts with a variable may have none.
+fn host_start(url: &str) -> usize {
+    url.as_bytes().windows(3).position(|three| three == b"://").map_or(0, |scheme| scheme + 3)
 }
 
 pub(super) fn parse_method(text: &str) -> Result<Method, Invalid> {

@@ -7,7 +7,7 @@ use doggedly_core::Redactor;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::json::quoted;
+use super::json::{quoted, unquoted};
 use super::{Invalid, refuse};
 
 /// What a row was read from; also the first byte of its stored form.
@@ -135,9 +135,9 @@ impl<'a> Cell<'a> {
         match self {
             Self::Text(text) => Ok(text),
             Self::Json("null") => Ok("".into()),
-            Self::Json(json) if json.starts_with('"') => match serde_json::from_str::<Text>(json) {
-                Ok(text) => Ok(text.0),
-                Err(_) => refuse!("a string holds half of a \\u surrogate pair; mend or remove it"),
+            Self::Json(json) if json.starts_with('"') => match unquoted(json) {
+                Some(text) => Ok(text),
+                None => refuse!("a string holds half of a \\u surrogate pair; mend or remove it"),
             },
             Self::Json(json) => Ok(json.into()),
         }
@@ -187,7 +187,7 @@ pub struct Members<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
 
 impl<'de> Deserialize<'de> for Members<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::new()))
+        deserializer.deserialize_map(Members(Vec::with_capacity(8)))
     }
 }
 

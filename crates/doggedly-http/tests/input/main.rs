@@ -77,10 +77,19 @@ proptest! {
     }
 
     #[test]
-    fn a_url_reads_the_same_whatever_stands_above_it(tails in prop::collection::vec(r"[/?\\][a/\\.:@?#%é]{0,6}", 2..5)) {
-        let lines: Vec<_> = tails.iter().map(|tail| format!("http://ann:pw@api.test{tail}")).collect();
-        for (request, line) in requests(lines.join("\n").as_bytes(), &Flags::default()).unwrap_or_default().iter().zip(&lines) {
-            prop_assert_eq!(&request.url, &url::Url::parse(line).unwrap());
+    fn a_url_reads_the_same_whatever_stands_above_it(
+        origin in "http://(ann:pw@|ann@)?(api|API).test(:80|:81)?",
+        tails in prop::collection::vec(r"[/?\\]([a/\\.:@?#%é]|%2[eE]|[!-~]){0,6}", 2..20),
+    ) {
+        let plan = Plan::new(&Flags::default(), &mut Variables::default()).unwrap();
+        for line in tails.iter().map(|tail| format!("u{origin}{tail}")) {
+            let row = Row::parse(line.as_bytes()).unwrap();
+            let outcome = |plan: &Plan| {
+                let (request, identity) = plan.check(&row).ok()?;
+                Some((request.url.as_str().to_owned(), identity.id.into_owned()))
+            };
+            let alone = Plan::new(&Flags::default(), &mut Variables::default()).unwrap();
+            prop_assert_eq!(outcome(&plan), outcome(&alone));
         }
     }
 

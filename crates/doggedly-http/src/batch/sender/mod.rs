@@ -12,6 +12,7 @@ use doggedly_core::{Failure, Kind, Policy, Redactor, Sent, Work};
 use doggedly_queue::{Attempt, Control, Details, Ended, Fate, Handler, Job, Outcome};
 use http::StatusCode;
 use tokio::time::Instant;
+use url::Url;
 
 use super::clients::Clients;
 use super::echoes::Echoes;
@@ -193,7 +194,7 @@ impl<'a> Sender<'a> {
     fn follow(&self, step: &Step, response: &Answer) -> Result<Option<Outcome>, Setback> {
         let request = &step.request;
         let here = step.hop.clone().unwrap_or_else(|| {
-            let mut url = request.url.clone();
+            let mut url = Url::clone(&request.url);
             headers::take_userinfo(&mut url);
             Hop::first(request.method.clone(), url)
         });

@@ -2,7 +2,8 @@
 
 use super::Span;
 use super::shapes::{
-    ends_with, is_identifier, is_issued_key, is_path_token, is_secret_name, looks_random,
+    SHORTEST_KEY, ends_with, is_identifier, is_issued_key, is_path_token, is_secret_name,
+    looks_random,
 };
 
 /// What kind of text is searched.
@@ -18,6 +19,9 @@ const LONGEST_NAME: usize = 64;
 
 /// Adds the spans of `text` that look secret to `spans`.
 pub(super) fn find(text: &[u8], syntax: Syntax, spans: &mut Vec<Span>) {
+    if syntax == Syntax::Url && is_plain_url(text) {
+        return;
+    }
     let scan = Scan { text, syntax };
     // Where the last search for a login's `@` gave up; looking again would take quadratic time.
     let mut no_login_before = 0;
@@ -45,6 +49,16 @@ pub(super) fn find(text: &[u8], syntax: Syntax, spans: &mut Vec<Span>) {
             spans.push(span);
         }
     }
+}
+
+/// Whether a URL has no login, no name with a value and no long word, as most in a batch do not.
+fn is_plain_url(url: &[u8]) -> bool {
+    // Without an early end, the compiler can look at many bytes at once.
+    let is_sign = |byte: &u8| matches!(byte, b'@' | b'=' | b'"' | b'\'');
+    // A long word covers one of these chunks whole.
+    let mut chunks = url.as_chunks::<{ SHORTEST_KEY / 2 }>().0.iter();
+    !url.iter().fold(false, |found, byte| found | is_sign(byte))
+        && !chunks.any(|chunk| chunk.iter().all(|&byte| is_word(byte)))
 }
 
 struct Scan<'a> {

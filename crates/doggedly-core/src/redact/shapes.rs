@@ -1,5 +1,8 @@
 //! Whether a single name or value looks like a credential's.
 
+/// No shorter word is taken for a credential, unless a name or a scheme stands before it.
+pub(super) const SHORTEST_KEY: usize = 20;
+
 pub(super) fn ends_with(text: &[u8], end: &[u8]) -> bool {
     text.len() >= end.len() && text[text.len() - end.len()..].eq_ignore_ascii_case(end)
 }
@@ -68,7 +71,7 @@ pub(super) fn is_issued_key(word: &[u8]) -> bool {
         "AKIA",
         "AIza",
     ];
-    word.len() >= 20
+    word.len() >= SHORTEST_KEY
         && PREFIXES.iter().any(|prefix| word.starts_with(prefix.as_bytes()))
         // A slug such as `sk-slovakia-travel-guide` has neither capitals nor digits.
         && word.iter().any(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())

@@ -31,6 +31,8 @@ fn urls_lose_their_logins_and_secret_values() {
         ("http://h/?x=qRkTmXvLpWcZnBsYdHgF", "http://h/?x=***"),
         ("http://h/?x=qwrtzplkmnbvcxsdfghj12345", "http://h/?x=***"),
         ("http://h/?x=12345678-1234-4123-a456-426614174000", "http://h/?x=***"),
+        (r#"http://h/?{"token":"CANARY"}"#, r#"http://h/?{"token":"***"}"#),
+        ("http://h/?{'token':'CANARY'}", "http://h/?{'token':'***'}"),
         ("proxy://http://u:CANARY@h", "proxy://http://***@h"),
         ("http://h/T024_q7RkT2mXv9LpWc4ZnB8sYd3H", "http://h/***"),
         ("http://h/qrktMXvlpwCZnbsyDHgfjkAE", "http://h/***"),

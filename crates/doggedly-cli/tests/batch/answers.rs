@@ -1,6 +1,7 @@
 //! What becomes of a body.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use doggedly_flaky::{Reply, Server};
 use serde_json::{Value, json};
@@ -41,6 +42,7 @@ fn a_body_is_kept_as_json_text_or_base64() {
             ("latin", typed(b"caf\xe9", "text/plain; charset=ISO-8859-1")),
             ("image", typed(b"\x89PNG\0", "image/png")),
             ("empty", Reply::ok("")),
+            ("numbers", Reply::ok("\x08\x01\x10")),
         ],
     );
     workspace.batch("in.jsonl").exits(0);
@@ -52,6 +54,7 @@ fn a_body_is_kept_as_json_text_or_base64() {
         ["number", "broken", "latin", "empty"].map(|id| results[id]["text"].as_str().unwrap());
     assert_eq!(texts, ["007", "{\"a\":\n", "café", ""]);
     assert_eq!(results["image"]["base64"], "iVBORwA=");
+    assert_eq!(results["numbers"]["base64"], "CAEQ");
 }
 
 #[test]
@@ -88,6 +91,43 @@ fn an_unmet_expectation_fails_the_job_without_a_retry() {
     assert_eq!(kinds, ["malformed", "empty", "malformed", "empty"]);
     assert!(failures["html"]["excerpt"].as_str().unwrap().ends_with("<p>Log in"));
     assert_eq!((workspace.results().len(), server.stats().requests), (1, 5));
+}
+
+#[test]
+fn a_pointer_leads_through_lists_and_escaped_names() {
+    let server = Server::start();
+    let bodies = [
+        ("good", r#"{"\ud800": 1e999, "a\/b": [0, {"~": [1, [2, 3]]}]}"#),
+        ("short", r#"{"a/b": [{"~": 1}]}"#),
+        ("scalar", r#"{"a/b": "text"}"#),
+        ("hollow", r#"{"a/b": [0, {"~": { }}]}"#),
+        ("null", r#"{"a/b": {"1": {"~": 1, "~": null}}}"#),
+    ];
+    let workspace = answering(&server, bodies.map(|(id, body)| (id, Reply::ok(body))).into());
+    workspace.batch("in.jsonl --expect '/a~1b/1/~0' --log log.jsonl").exits(1);
+    let failures = by_id(workspace.failures());
+    let kinds = ["short", "scalar", "hollow", "null"].map(|id| &failures[id]["kind"]);
+    assert_eq!(kinds, ["malformed", "malformed", "empty", "empty"]);
+    assert!(workspace.read("log.jsonl").contains(r#""result_count":2"#));
+}
+
+#[test]
+fn large_bodies_that_arrive_together_stay_whole() {
+    let server = Server::start();
+    let body = |job: usize| (job..job + 140_000).map(|n| format!("{n:06} ")).collect::<String>();
+    let ids = ["0", "1", "2", "3", "4", "5", "6", "7"];
+    // The delay outlasts the caution with a new host, so that they do come together.
+    let reply = |job| {
+        Reply::ok(body(job)).header("content-type", "text/plain").delay(Duration::from_millis(300))
+    };
+    let workspace = answering(&server, ids.into_iter().zip((0..).map(reply)).collect());
+    workspace.batch("in.jsonl --max-body 1MB --save out").exits(0);
+    workspace.batch("in.jsonl --max-body 1MB --fresh").exits(0);
+    let results = by_id(workspace.results());
+    for (job, id) in ids.into_iter().enumerate() {
+        assert!(results[id]["text"] == body(job), "{id}");
+        assert!(workspace.read(&format!("out/{id}.txt")) == body(job), "{id}");
+    }
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Past a limit comes a quick refusal, under a cap on memory.
 
+use std::time::Duration;
+
 use doggedly_flaky::{Config, Fault, Reply, Server};
 use serde_json::json;
 
@@ -67,6 +69,25 @@ fn an_endless_body_is_cut_by_default() {
     ]);
     workspace.script(&format!("{CAPS} doggedly batch in.txt")).exits(1);
     assert!(workspace.failures()[0]["excerpt"].as_str().unwrap().contains("--max-body"));
+}
+
+#[test]
+fn endless_bodies_share_one_allowance_of_memory() {
+    let server = Server::start();
+    // The delay outlasts the caution with a new host, so that they come together.
+    let endless = || Reply::status(200).fault(Fault::Endless).delay(Duration::from_millis(300));
+    let workspace =
+        Workspace::with_urls((0..16).map(|job| server.script(&format!("/{job}"), [endless()])));
+    workspace.script(&format!("{CAPS} doggedly batch in.txt --max-body 24MB")).exits(1);
+    assert_eq!(workspace.failures().len(), 16);
+}
+
+#[test]
+fn an_expectation_takes_no_more_memory_than_its_body() {
+    let server = Server::start();
+    let body = format!(r#"{{"data": 1, "rest": [{}0]}}"#, r#"{"":0},"#.repeat(1_000_000));
+    let workspace = Workspace::with_urls([server.script("/wide", [Reply::ok(body)])]);
+    workspace.script(&format!("{CAPS} doggedly batch in.txt --expect /data")).exits(0);
 }
 
 #[test]

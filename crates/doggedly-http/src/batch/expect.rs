@@ -3,8 +3,9 @@
 use std::str::FromStr;
 
 use doggedly_core::Kind;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
+use super::pointer;
 use crate::input::MAX_JSON_DEPTH;
 
 /// What a body must hold.
@@ -45,26 +46,21 @@ pub(super) fn check(all: &[Expect], body: &[u8], json: Option<&str>) -> Result<O
             _ => unmet(Kind::Malformed, format!("not JSON of at most {MAX_JSON_DEPTH} levels")),
         };
     };
-    let mut document = None;
     let mut count = None;
     for expect in all {
         let Expect::Pointer(pointer) = expect else {
             continue;
         };
-        let document =
-            document.get_or_insert_with(|| serde_json::from_str::<Value>(json).unwrap_or_default());
-        let filled = match document.pointer(pointer) {
-            None => return unmet(Kind::Malformed, format!("nothing at {pointer}")),
-            Some(Value::Null) => false,
-            Some(Value::String(text)) => !text.is_empty(),
-            Some(Value::Object(members)) => !members.is_empty(),
-            Some(Value::Array(items)) => {
-                count.get_or_insert(items.len() as u64);
-                !items.is_empty()
-            }
-            Some(_) => true,
+        let Some(value) = pointer::find(json, pointer) else {
+            return unmet(Kind::Malformed, format!("nothing at {pointer}"));
         };
-        if !filled {
+        if count.is_none() && value.starts_with('[') {
+            let items = serde_json::from_str::<Vec<IgnoredAny>>(value);
+            count = items.ok().map(|items| items.len() as u64);
+        }
+        let is_hollow = |inside: &str| matches!(inside.trim_ascii_start(), "]" | "}");
+        if matches!(value, "null" | "\"\"") || value.strip_prefix(['[', '{']).is_some_and(is_hollow)
+        {
             return unmet(Kind::Empty, format!("{pointer} is empty"));
         }
     }

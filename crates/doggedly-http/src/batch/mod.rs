@@ -2,11 +2,13 @@
 //!
 //! What is sent when is decided in `doggedly-queue`, which calls the [`Sender`] for each try.
 
+mod arriving;
 mod clients;
 mod echoes;
 mod exchange;
 mod expect;
 mod load;
+mod pointer;
 mod record;
 mod result;
 mod results_file;

@@ -36,6 +36,8 @@ impl<'a> Content<'a> {
         let meant = expects_json || json.starts_with(['{', '[']) || content_type().contains("json");
         if meant && !nests_too_deeply(json) && serde_json::from_str::<IgnoredAny>(json).is_ok() {
             Self::Json(text)
+        } else if is_riddled_with_controls(&text) {
+            Self::Binary(body.into())
         } else {
             Self::Text(text)
         }
@@ -68,6 +70,12 @@ impl<'a> Content<'a> {
 
 fn bare(json: &str) -> &str {
     json.trim_start_matches('\u{feff}').trim_ascii()
+}
+
+/// Such a body is no text, and JSON would spell each of them in six bytes.
+fn is_riddled_with_controls(text: &str) -> bool {
+    let is_control = |byte: &u8| *byte < b' ' && !matches!(byte, b'\t' | b'\n' | b'\r');
+    text.bytes().filter(is_control).count() > text.len() / 4
 }
 
 fn in_charset<'a>(body: &'a [u8], content_type: &str) -> Option<Cow<'a, str>> {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use doggedly_core::Kind;
 use doggedly_queue::Attempt;
 use http::header::CONTENT_TYPE;
 use hyper::body::Body;
@@ -16,8 +17,8 @@ use crate::batch::setback::Setback;
 use crate::batch::step::Step;
 use crate::client::direct::Answer;
 
-/// The most memory that a body is given on its server's word.
-const RESERVED_BYTES: u64 = 4 << 20;
+/// Both stores hold at most a gigabyte in a row. A result beyond that would halt every run.
+const MAX_RESULT_BYTES: usize = 900_000_000;
 
 impl Sender<'_> {
     /// Reads a good answer's body, checks it and makes the job's line.
@@ -34,18 +35,17 @@ impl Sender<'_> {
         let mut file = save.as_ref().map(|directory| directory.begin(id));
         let in_memory = file.is_none() || !expect.is_empty();
         let limit = max_body.unwrap_or(if in_memory { DEFAULT_MAX_BODY } else { u64::MAX });
-        let announced =
-            if in_memory { response.size_hint().lower().min(limit).min(RESERVED_BYTES) } else { 0 };
-        let mut body = Vec::with_capacity(announced as usize);
+        let mut body = self.bodies.begin(if in_memory { response.size_hint().lower() } else { 0 });
         let mut received = 0;
         while let Some(piece) = patience.receive(response, &mut received, limit).await? {
             if in_memory {
-                body.extend_from_slice(&piece);
+                body.push(&piece).map_err(Setback::Disk)?;
             }
             if let Some(file) = &mut file {
                 file.write(&piece).await.map_err(Setback::Disk)?;
             }
         }
+        let body = body.whole().map_err(Setback::Disk)?;
         let content_type = response.headers().get(CONTENT_TYPE);
         let mut content = Content::of(&body, content_type, !expect.is_empty());
         if !expect.is_empty() {
@@ -68,6 +68,11 @@ impl Sender<'_> {
             attempts: attempt.number,
             elapsed_ms: record::millis(attempt.elapsed + note.started.elapsed()),
         };
-        Ok(result::line(&facts, row.as_deref(), &content.without(echoes)).into())
+        let line = result::line(&facts, row.as_deref(), &content.without(echoes));
+        if line.len() > MAX_RESULT_BYTES {
+            let why = format!("the result is larger than {MAX_RESULT_BYTES} bytes; use --save");
+            return Err(Setback::answer(Kind::Malformed, why, Vec::new()));
+        }
+        Ok(line.into())
     }
 }

@@ -14,6 +14,7 @@ use http::StatusCode;
 use tokio::time::Instant;
 use url::Url;
 
+use super::arriving::Allowance;
 use super::clients::Clients;
 use super::echoes::Echoes;
 use super::exchange::{Carrier, Patience};
@@ -65,6 +66,7 @@ pub struct Sender<'a> {
     settings: SenderSettings<'a>,
     steps: Steps<'a>,
     route: Route,
+    bodies: Allowance,
     /// The excerpt of each lane's last failure, to explain a halt.
     last_excerpts: RefCell<HashMap<String, String>>,
 }
@@ -78,6 +80,7 @@ impl<'a> Sender<'a> {
                 Some((pool, control)) => Route::Proxied(Proxied::new(pool, control)),
                 None => Route::Direct(Box::new(Clients::new(&settings.client)?)),
             },
+            bodies: Allowance::new(settings.max_body.unwrap_or(DEFAULT_MAX_BODY)),
             last_excerpts: RefCell::default(),
             settings,
         })

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -42,7 +43,8 @@ def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> C
     start, own_timeouts = retrier.request, retrier.own_timeouts
     spells_out_timeouts = own_timeouts != (None, None)
 
-    async def retry(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+    # Not a coroutine of its own, which every request would pay for.
+    def retry(request: ClientRequest, handler: ClientHandlerType) -> Awaitable[ClientResponse]:
         if earlier := _given_up.get():
             _refuse_hidden_retry(request, *earlier)
         url = request.url
@@ -51,18 +53,7 @@ def middleware(policy: Policy | None = None, /, **options: Unpack[Options]) -> C
             request.headers[key[0]] = key[1]
         if spells_out_timeouts or type(request._timer) is TimerNoop:
             _fill_in_timeouts(handler, call, own_timeouts[0])
-        try:
-            response = await _send(request, handler, call)
-        except BaseException as error:
-            call.close()
-            resent = request.method in IDEMPOTENT_METHODS and isinstance(error, _RESENT_AFTER)
-            if resent and not isinstance(error, aiohttp.ClientConnectorError):
-                _given_up.set((request, error))
-            raise
-        if not response.content.is_eof() and not call.is_failure(response.status):
-            # Whether the body is streamed or read whole is not known until the caller does it.
-            vars(response)["read"] = partial(_read, response, request, handler, call)
-        return response
+        return _send(request, handler, call)
 
     return retry
 
@@ -107,29 +98,43 @@ def _fill_in_timeouts(
 
 
 async def _send(request: ClientRequest, send: ClientHandlerType, call: Request) -> ClientResponse:
-    while (step := call.step()) is True or await ready(call, step):
-        try:
-            if (seconds := call.time_left) is None:
-                response = await send(request)
-            else:
-                with time_limit(seconds, aiohttp.SocketTimeoutError):
+    try:
+        while (step := call.step()) is True or await ready(call, step):
+            try:
+                if (seconds := call.time_left) is None:
                     response = await send(request)
-        except Exception as error:
-            await _settle(request, call, error)
-            call.failed(error)
-            continue
-        if call.accepts(response.status, response.raw_headers):
-            return response
-        try:
-            body = await _peek(response, call)
-            await _settle(request, call)
-        except BaseException:
-            response.close()
-            raise
-        if call.refused(response, response.status, response.raw_headers, body) and not body:
-            response.close()  # One whose body has arrived holds no connection, and stays readable.
-    last: ClientResponse = call.outcome()
-    return last
+                else:
+                    with time_limit(seconds, aiohttp.SocketTimeoutError):
+                        response = await send(request)
+            except Exception as error:
+                await _settle(request, call, error)
+                call.failed(error)
+                continue
+            if call.accepts(response.status, response.raw_headers):
+                if not response.content.is_eof():
+                    # Whether the body is streamed or read whole is not known until the caller does.
+                    vars(response)["read"] = partial(_read, response, request, send, call)
+                return response
+            await _report_refusal(response, request, call)
+        last: ClientResponse = call.outcome()
+        return last
+    except BaseException as error:
+        call.close()
+        resent = request.method in IDEMPOTENT_METHODS and isinstance(error, _RESENT_AFTER)
+        if resent and not isinstance(error, aiohttp.ClientConnectorError):
+            _given_up.set((request, error))
+        raise
+
+
+async def _report_refusal(response: ClientResponse, request: ClientRequest, call: Request) -> None:
+    try:
+        body = await _peek(response, call)
+        await _settle(request, call)
+    except BaseException:
+        response.close()
+        raise
+    if call.refused(response, response.status, response.raw_headers, body) and not body:
+        response.close()  # One whose body has arrived holds no connection, and stays readable.
 
 
 async def _settle(request: ClientRequest, call: Request, error: Exception | None = None) -> None:
@@ -177,10 +182,7 @@ async def _read(
         await again.read()
         return again
 
-    try:
-        again = await _send(request, send_and_read, call)
-    finally:
-        call.close()
+    again = await _send(request, send_and_read, call)
     if again.status != response.status:
         # The caller has seen a status already, and must not take this body for that status's.
         if mark := find_mark(again):

@@ -2,7 +2,7 @@
 
 use doggedly::clock;
 use doggedly_core::{Failure, Hints, Tick};
-use doggedly_queue::{Attempt, Outcome, handler_failed};
+use doggedly_queue::{Attempt, Control, Outcome, handler_failed};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use tokio::sync::oneshot;
@@ -17,14 +17,20 @@ use crate::retrier::Retrier;
 pub struct Try {
     attempt: Attempt,
     retrier: Py<Retrier>,
+    control: Control,
     report: Option<oneshot::Sender<Report>>,
     started: Tick,
     limit: Option<Entered>,
 }
 
 impl Try {
-    pub fn new(attempt: Attempt, retrier: Py<Retrier>, report: oneshot::Sender<Report>) -> Self {
-        Self { attempt, retrier, report: Some(report), started: clock::now(), limit: None }
+    pub fn new(
+        attempt: Attempt,
+        retrier: Py<Retrier>,
+        control: Control,
+        report: oneshot::Sender<Report>,
+    ) -> Self {
+        Self { attempt, retrier, control, report: Some(report), started: clock::now(), limit: None }
     }
 
     fn report(&mut self, outcome: Outcome, failed: Option<Failed>) {
@@ -82,7 +88,8 @@ impl Try {
         class: &str,
         message: &[u8],
     ) -> PyResult<()> {
-        let observed = self.observe(error);
+        // Before the report, which would make room for the next job.
+        let observed = self.observe(error).inspect_err(|_| self.control.stop());
         let failure = *observed.as_ref().unwrap_or(&Failure::of(doggedly_core::Kind::Other));
         let mut outcome = handler_failed(failure, &String::from_utf8_lossy(message));
         let Outcome::Failed { details, .. } = &mut outcome else { unreachable!("it is a failure") };

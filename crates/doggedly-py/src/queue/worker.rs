@@ -74,14 +74,16 @@ impl Worker {
 
     /// The next `Try` or `Judged`. None if there is none for now, and False if none will come.
     fn take<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let (inbox, control) = self.running()?;
         loop {
-            return match self.running()?.0.take() {
+            return match inbox.take() {
                 Taken::NothingYet => py.None().into_bound_py_any(py),
                 Taken::NoMore => false.into_bound_py_any(py),
                 // The loop has given this try up, and would not hear how it went.
                 Taken::Message(Message::Try(_, report)) if report.is_closed() => continue,
                 Taken::Message(Message::Try(attempt, report)) => {
-                    Try::new(attempt, self.retrier.clone_ref(py), report).into_bound_py_any(py)
+                    Try::new(attempt, self.retrier.clone_ref(py), control.clone(), report)
+                        .into_bound_py_any(py)
                 }
                 Taken::Message(Message::Judged(job, failed, ended)) => {
                     judged(py, &job, failed, ended)?.into_bound_py_any(py)

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use doggedly::clock;
 use serde::Serialize;
+use uuid::{NoContext, Timestamp, Uuid};
 
 pub use self::worker::{Task, Worker, handler_failed, handler_work};
 use crate::batch::Batch;
@@ -100,8 +101,9 @@ impl<T> Queue<T> {
                 StoreError::BadJob(format!("a payload cannot be written as JSON: {error}"))
             })?;
             let id_is_drawn = Option::is_none(&id);
-            // Ids that ascend with time keep the index's writes together.
-            let id = id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+            // Ids that ascend with time keep the index's writes together. `now_v7` would take a
+            // global lock, which a forked child might inherit held.
+            let id = id.unwrap_or_else(|| Uuid::new_v7(Timestamp::now(NoContext)).to_string());
             check_job(&id, &payload).map_err(StoreError::BadJob)?;
             Ok(Put { id, id_is_drawn, payload, delay })
         };

@@ -13,6 +13,7 @@ on_both_stores!(
     a_delay_is_kept,
     jobs_that_no_worker_has_seen_are_counted_and_outlast_pruning,
     a_handler_may_put_more_jobs,
+    a_long_backlog_is_worked_whole,
     errors_are_classified_and_recorded_without_secrets,
     the_callers_rule_replaces_the_classifier,
     a_panic_or_a_foreign_payload_fails_only_its_job,
@@ -82,6 +83,14 @@ fn jobs_that_no_worker_has_seen_are_counted_and_outlast_pruning(place: Place) {
     let mut seen = seen.into_inner().unwrap();
     seen.sort_unstable();
     assert_eq!(seen, [1, 2, 3, 4, 5, 6]);
+}
+
+fn a_long_backlog_is_worked_whole(place: Place) {
+    let queue = place.queue::<u32>();
+    queue.put_many(0..17_000).unwrap();
+    queue.put(Entry::new(0).delay(Duration::from_nanos(1))).unwrap();
+    let counts = block_on(queue.worker().concurrency(500).run(async |_| Ok::<_, ()>(()))).unwrap();
+    assert_eq!((counts.jobs, counts.done, counts.requests), (17_001, 17_001, 17_001));
 }
 
 fn a_handler_may_put_more_jobs(place: Place) {

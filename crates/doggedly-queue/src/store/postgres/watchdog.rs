@@ -4,19 +4,22 @@
 //! minutes for another worker's load. So after a long silence, a second connection asks whether the
 //! server is there at all.
 
+use std::error::Error as _;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::address::Address;
 use crate::store::GiveUp;
 
-/// Also what a server still gets to answer in, once the caller has given up.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LOOKS_BEFORE_ASKING: u32 = 5;
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// What a server still gets to answer in, once the caller has given up.
+const LAST_CHANCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone)]
 pub(super) struct Watchdog {
@@ -38,35 +41,41 @@ impl Watchdog {
         answer
     }
 
+    /// Ends a short while after the caller has given up.
     pub async fn given_up(&self) {
-        sleep(LOOK_EVERY).await;
         while !self.give_up.is_set() {
             sleep(LOOK_EVERY).await;
         }
+        sleep(LAST_CHANCE).await;
     }
 
     /// Ends when a wait is in vain.
     pub async fn unanswered(&self, address: &Address) {
+        let mut looks = 0;
         loop {
             let step = self.steps.load(Relaxed);
             let still_waits = || step % 2 == 1 && self.steps.load(Relaxed) == step;
-            let is_frozen = async {
-                for _ in 0..LOOKS_BEFORE_ASKING {
-                    sleep(LOOK_EVERY).await;
-                    if !still_waits() {
-                        return false;
-                    }
+            sleep(LOOK_EVERY).await;
+            looks = if still_waits() { looks + 1 } else { 0 };
+            if looks >= if self.give_up.is_set() { 1 } else { LOOKS_BEFORE_ASKING } {
+                if !self.server_answers(address).await && still_waits() {
+                    return;
                 }
-                // A refusal is an answer too.
-                timeout(ANSWER_WITHIN, address.config.connect(address.tls.clone())).await.is_err()
-            };
-            let in_vain = tokio::select! {
-                is_frozen = is_frozen => is_frozen,
-                () = self.given_up() => true,
-            };
-            if in_vain && still_waits() {
-                return;
+                looks = 0;
             }
+        }
+    }
+
+    /// A refusal is an answer too.
+    async fn server_answers(&self, address: &Address) -> bool {
+        let timed_out = |error: tokio_postgres::Error| {
+            let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+            cause.is_some_and(|cause| cause.kind() == io::ErrorKind::TimedOut)
+        };
+        tokio::select! {
+            connected = address.config.connect(address.tls.clone()) => !connected.is_err_and(timed_out),
+            () = sleep(ANSWER_WITHIN) => false,
+            () = self.given_up() => false,
         }
     }
 }

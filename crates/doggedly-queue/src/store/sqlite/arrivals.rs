@@ -8,10 +8,13 @@
 use doggedly_core::Tick;
 use rusqlite::params;
 
-use super::schema::CLAIMABLE;
+use super::schema::{ARRIVING, CLAIMABLE};
 use super::{Outcome, Tables};
 use crate::counts::Tally;
 use crate::store::{JobNumber, Put, QUEUE_LANE, stored_time};
+
+/// Few enough that producers hardly wait, and more than a worker finishes between two looks.
+const ADMITTED_AT_ONCE: JobNumber = 16_384;
 
 impl Tables<'_> {
     /// Needs a transaction, unless it is for one job without a delay.
@@ -22,7 +25,7 @@ impl Tables<'_> {
                  (SELECT {} + 1 FROM batches WHERE number = {n}), ?, ?, {QUEUE_LANE}, ?)",
             self.newest()
         ))?;
-        let (mut added, mut any_delayed) = (0, false);
+        let mut added = 0;
         for job in jobs {
             if insert.execute(params![job.id, job.id_is_drawn, job.payload])? == 0 {
                 continue;
@@ -30,13 +33,8 @@ impl Tables<'_> {
             added += 1;
             if !job.delay.is_zero() {
                 let (number, due) = (self.db.last_insert_rowid(), stored_time(now + job.delay));
-                self.wait(number, QUEUE_LANE, due, CLAIMABLE, &[])?;
-                any_delayed = true;
+                self.wait(number, QUEUE_LANE, due, ARRIVING, &[])?;
             }
-        }
-        // A job that can be claimed must be no arrival, or it would be admitted after its end.
-        if any_delayed {
-            self.admit()?;
         }
         Ok(added)
     }
@@ -45,17 +43,24 @@ impl Tables<'_> {
         self.admitted_and_newest().map(|(admitted, newest)| (newest - admitted) as u64)
     }
 
-    pub(super) fn admit(self) -> Outcome<()> {
+    /// Admits the first arrivals, and says how many.
+    pub(super) fn admit(self) -> Outcome<usize> {
         let (n, (admitted, newest)) = (self.n, self.admitted_and_newest()?);
-        self.statement(&format!(
-            "INSERT INTO fresh_{n} SELECT {QUEUE_LANE}, job FROM jobs_{n}
-             WHERE job > ? AND job NOT IN (SELECT job FROM waiting_{n})"
-        ))?
-        .execute([admitted])?;
-        self.statement(&format!("UPDATE jobs_{n} SET unindexed = 0 WHERE job > ? AND unindexed"))?
-            .execute([admitted])?;
-        self.statement("UPDATE batches SET last_job = ? WHERE number = ?")?.execute([newest, n])?;
-        self.count(&Tally::added((newest - admitted) as u64), true)
+        let last = newest.min(admitted + ADMITTED_AT_ONCE);
+        let these = "job > ?1 AND job <= ?2";
+        for sql in [
+            format!(
+                "INSERT INTO fresh_{n} SELECT {QUEUE_LANE}, job FROM jobs_{n}
+                 WHERE {these} AND job NOT IN (SELECT job FROM waiting_{n})"
+            ),
+            format!("UPDATE waiting_{n} SET state = {CLAIMABLE} WHERE {these}"),
+            format!("UPDATE jobs_{n} SET unindexed = 0 WHERE {these} AND unindexed"),
+            format!("UPDATE batches SET last_job = ?2 WHERE number = {n}"),
+        ] {
+            self.statement(&sql)?.execute([admitted, last])?;
+        }
+        self.count(&Tally::added((last - admitted) as u64), true)?;
+        Ok((last - admitted) as usize)
     }
 
     fn admitted_and_newest(self) -> Outcome<(JobNumber, JobNumber)> {
@@ -70,11 +75,11 @@ impl Tables<'_> {
 
     /// Deletes the jobs that are done or dropped, and says how many.
     pub(super) fn prune(self) -> Outcome<u64> {
-        self.admit()?;
-        let n = self.n;
+        let (n, (admitted, _)) = (self.n, self.admitted_and_newest()?);
         let delete = format!(
             "DELETE FROM jobs_{n} AS j
-             WHERE NOT EXISTS (SELECT 1 FROM fresh_{n} WHERE lane = j.lane AND job = j.job)
+             WHERE job <= {admitted}
+                 AND NOT EXISTS (SELECT 1 FROM fresh_{n} WHERE lane = j.lane AND job = j.job)
                  AND job NOT IN (SELECT job FROM waiting_{n})
                  AND job NOT IN (SELECT job FROM failed_{n})"
         );

@@ -17,9 +17,9 @@ pub(super) struct Durability {
 }
 
 impl Durability {
-    /// Waits until every commit so far is on the disk.
-    pub fn sync(&mut self, db: &Connection, path: &Path) -> Outcome<()> {
-        let log = match &self.log {
+    /// Call it ahead of the commit, so that only the sync itself can fail afterwards.
+    pub fn log(&mut self, db: &Connection, path: &Path) -> Outcome<&File> {
+        let log = match self.log.take() {
             Some(log) => log,
             None => {
                 // A new file's header and name were not synced, and the log is void without them.
@@ -27,9 +27,9 @@ impl Durability {
                 checkpoint::flush(db)?;
                 // As in SQLite, a file system that cannot sync a folder is no reason to stop.
                 let _ = log.parent().map(|folder| File::open(folder)?.sync_all());
-                self.log.insert(File::options().write(true).open(log)?)
+                File::options().write(true).open(log)?
             }
         };
-        Ok(log.sync_data()?)
+        Ok(self.log.insert(log))
     }
 }

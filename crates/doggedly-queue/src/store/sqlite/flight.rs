@@ -6,7 +6,7 @@ use rusqlite::params;
 
 use super::schema::{CLAIMABLE, CLAIMED};
 use super::{Outcome, Tables, damaged};
-use crate::store::{Commit, JobNumber, LaneNumber};
+use crate::store::{JobNumber, LaneNumber};
 
 /// Neighbouring jobs fly together and share a row, so a commit rewrites one or two rows however
 /// many tries it starts, and however many others are in flight.
@@ -21,18 +21,23 @@ pub(super) struct Flight {
 }
 
 impl Flight {
-    pub fn record(&mut self, tables: Tables<'_>, commit: &Commit) -> Outcome<()> {
+    pub fn record(
+        &mut self,
+        tables: Tables<'_>,
+        ended: impl Iterator<Item = JobNumber>,
+        starts: &[(JobNumber, Vec<u8>)],
+    ) -> Outcome<()> {
         let mut touched = Vec::new();
-        for (key, _) in &commit.changes {
-            let bucket = key.job / JOBS_PER_BUCKET;
+        for ended in ended {
+            let bucket = ended / JOBS_PER_BUCKET;
             if let Some(tries) = self.buckets.get_mut(&bucket)
-                && let Some(index) = tries.iter().position(|(job, _)| *job == key.job)
+                && let Some(index) = tries.iter().position(|(job, _)| *job == ended)
             {
                 tries.swap_remove(index);
                 touched.push(bucket);
             }
         }
-        for (job, saved) in &commit.starts {
+        for (job, saved) in starts {
             let bucket = job / JOBS_PER_BUCKET;
             self.buckets.entry(bucket).or_default().push((*job, saved.clone()));
             touched.push(bucket);

@@ -13,6 +13,7 @@ mod load;
 mod schema;
 mod tables;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use doggedly_core::Tick;
@@ -38,6 +39,9 @@ use crate::location::Location;
 
 /// About what a row takes besides its payload or result.
 const ROW_BYTES: usize = 64;
+
+/// About what admitting a job rewrites: at most the page that its row is on.
+const ADMISSION_BYTES: usize = 512;
 
 pub(super) struct Sqlite {
     // Fields drop in order: the file is left alone, then closed, and then another run may enter.
@@ -130,6 +134,30 @@ impl Sqlite {
     /// While this is on, [`Checkpoints`] does what SQLite otherwise does within commits.
     fn own_checkpoints(&self, on: bool) -> Result<()> {
         file::checkpoint_within_commits(&self.db, !on).map_err(|fault| fault.at(&self.place))
+    }
+
+    fn commit_to(&mut self, n: i64, commit: &Commit) -> Outcome<Vec<Lane>> {
+        let (tables, path) = (Tables { db: &self.db, n }, self.path.as_deref());
+        let log = path.filter(|_| commit.sync).map(|path| self.durability.log(&self.db, path));
+        let log = log.transpose()?;
+        let moved_to = write(&self.db, || {
+            let ended = commit.changes.iter().map(|(key, _)| key.job);
+            self.flight.record(tables, ended, &commit.starts)?;
+            tables.commit(commit, path.is_some())
+        })?;
+        self.cursors.forget(commit);
+        if let Some(Err(error)) = log.map(File::sync_data) {
+            // None of these tries will leave. If this fails too, they count as having died.
+            let _ = write(&self.db, || {
+                self.flight.record(tables, commit.starts.iter().map(|(job, _)| *job), &[])?;
+                tables.count(
+                    &Tally { requests: -(commit.starts.len() as i64), ..Tally::default() },
+                    false,
+                )
+            });
+            return Err(error.into());
+        }
+        Ok(moved_to)
     }
 
     /// Keeps the log short, given that it is about to grow by so many bytes of rows.
@@ -253,22 +281,14 @@ impl Store for Sqlite {
     fn commit(&mut self, commit: &Commit) -> Result<Vec<Lane>> {
         // Not afterwards, where a failure would leave tries written ahead that never left.
         self.make_room(commit.changes.len() * ROW_BYTES + commit.tally.result_bytes as usize)?;
-        let (mut flight, keep_results) = (std::mem::take(&mut self.flight), self.path.is_some());
-        let committed = self.write(|tables| {
-            flight.record(tables, commit)?;
-            tables.commit(commit, keep_results)
-        });
-        self.flight = flight;
-        self.cursors.forget(commit);
-        if let (Ok(_), true, Some(path)) = (&committed, commit.sync, &self.path) {
-            self.durability.sync(&self.db, path).map_err(|fault| fault.at(&self.place))?;
-        }
-        committed
+        let Some(n) = self.number else { return Ok(Vec::new()) };
+        self.commit_to(n, commit).map_err(|fault| fault.at(&self.place))
     }
 
     fn news(&mut self) -> Result<News> {
         if self.read(|tables| tables.arrivals())? > 0 {
-            self.write(|tables| tables.admit())?;
+            let admitted = self.write(|tables| tables.admit())?;
+            self.make_room(admitted * ADMISSION_BYTES)?;
         }
         self.read(|tables| {
             let (revision, tally) = tables.revision_and_tally()?;

@@ -10,6 +10,7 @@ pub(super) const VERSION: i64 = 1;
 pub(super) const CLAIMABLE: i64 = 0;
 pub(super) const CLAIMED: i64 = 1;
 pub(super) const SET_ASIDE: i64 = 2;
+pub(super) const ARRIVING: i64 = 3;
 
 pub(super) fn create_file(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch(&format!(

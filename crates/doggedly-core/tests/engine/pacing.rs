@@ -137,3 +137,20 @@ fn an_upstream_that_stops_throttling_is_set_free_again() {
     (0..200).for_each(|_| now = sent_at(&upstream, now + secs(1.0)));
     assert_eq!([(); 100].map(|()| sent_at(&upstream, now + secs(1.0))), [now + secs(1.0); 100]);
 }
+
+#[test]
+fn callers_book_their_slots_ahead_except_while_the_pacer_rests() {
+    let told_to_wait = |upstream: &Upstream, now| {
+        [(); 2].map(|()| match Call::new(Policy::default(), Some(upstream)).begin(|| at(now)) {
+            Step::WaitUntil(then) => then,
+            other => panic!("{other:?}"),
+        })
+    };
+    let upstream = limited("100/s");
+    sent_at(&upstream, at(0.0));
+    assert_eq!(told_to_wait(&upstream, 0.0), [0.01, 0.02].map(at));
+
+    let upstream = Upstream::new("api");
+    Script::through(&policy("attempts = 1"), &upstream, at(0.0)).run([Failure::status(429)]);
+    assert_eq!(told_to_wait(&upstream, 0.49), [0.5, 0.5].map(at));
+}

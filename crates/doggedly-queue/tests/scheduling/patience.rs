@@ -125,3 +125,13 @@ fn a_host_that_answered_once_gets_its_full_time() {
         );
     }
 }
+
+#[test]
+fn tries_that_were_all_in_flight_at_the_first_429_are_no_failure_rate() {
+    let limits = Limits { halt_after: secs(2.0), ..slots(10) };
+    let mut rig = Rig::new("", limits, (0..10).map(job)).acquainted();
+    let flying = rig.burst();
+    rig.pass(0.1);
+    flying.into_iter().for_each(|attempt| rig.fail(attempt, come_back(429, secs(3.0))));
+    assert_eq!((rig.succeed_next(10).len(), rig.halt), (10, None));
+}

@@ -89,3 +89,10 @@ fn only_work_held_by_a_breaker_a_pause_or_an_allowance_counts_as_parked() {
     rig.fail_next(19, Failure::status(503));
     assert_eq!(parked(&mut rig), [(Guard::Breaker, at(5.1))]);
 }
+
+#[test]
+fn in_a_queue_a_retry_after_that_is_too_long_fails_its_job() {
+    let mut rig = Rig::new("", limits(Trouble::Wait), [job(0)]);
+    rig.fail_next(1, come_back(503, HOUR));
+    assert_eq!(rig.given_up, [Reason::RetryAfterTooLong]);
+}

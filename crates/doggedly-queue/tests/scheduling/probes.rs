@@ -202,3 +202,12 @@ fn a_probe_waits_for_a_sample_that_has_yet_to_be_asked_for() {
     rig.add([job(99)]);
     assert!(rig.await_try().is_none());
 }
+
+#[test]
+fn a_probe_that_was_never_sent_makes_way_for_another_at_once() {
+    let mut rig = lane_of(99);
+    rig.fail_next(20, Failure::status(503));
+    let probe = rig.send();
+    rig.scheduler.unsent(probe);
+    assert_eq!(numbers(&rig.burst()), [97]);
+}

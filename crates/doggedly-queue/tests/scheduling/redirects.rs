@@ -54,14 +54,14 @@ fn redirects_to_a_paused_lane_count_as_waiting_past_twice_the_slots() {
 fn a_host_that_has_worked_is_not_judged_by_jobs_that_other_hosts_sent_it() {
     let halts = |to| {
         let mut rig = Rig::new("", limits(Trouble::Halt), (0..99).map(job));
-        let mut redirected = Vec::new();
+        let (mut redirected, mut first) = (Vec::new(), true);
         while let Some(attempt) = rig.await_try() {
             match attempt.job.data {
                 number if !redirected.contains(&number) => {
                     redirected.push(number);
                     rig.redirect(attempt, to);
                 }
-                0 => rig.succeed(attempt),
+                _ if std::mem::take(&mut first) => rig.succeed(attempt),
                 _ => rig.fail(attempt, Failure::status(401)),
             }
         }

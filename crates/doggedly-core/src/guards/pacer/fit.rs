@@ -58,7 +58,7 @@ pub(super) fn bucket(
     let replay = |rate: f64| {
         let level = wave.backlog(rate.clamp(*wave_rate.start(), *wave_rate.end()), 0.0);
         let burst = (level - 0.01).ceil().max(1.0);
-        let mut missing = if std::ptr::eq(runs[0], wave) { level } else { burst - 0.5 };
+        let mut missing = level;
         let mut peak = missing;
         for pair in runs.windows(2) {
             let (from, run) = (pair[0].end, pair[1]);

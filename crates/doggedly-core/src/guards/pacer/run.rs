@@ -44,13 +44,8 @@ impl Trail {
 
     /// Ends the trail at its last send, with `accepted` requests in all.
     pub fn end(self, accepted: f64, pause: f64) -> Run {
-        // Sends were counted as accepted until they were refused.
-        let points = self
-            .points
-            .into_iter()
-            .map(|point| Point { accepted: point.accepted.min(accepted), ..point });
         Run {
-            points: points.collect(),
+            points: self.points.into(),
             end: Point { at: self.last_send, accepted },
             last_gap: self.last_gap,
             pause,

@@ -53,7 +53,7 @@ impl Survey {
         let to_beat = bucket.most_rate * if first { 1.1 } else { 1.0 };
         let window = fit::window(latest(RUNS_FOR_WINDOWS)).filter(|rate| *rate > to_beat);
         if first {
-            self.wave_rate = bucket.least_rate * 0.9..=bucket.most_rate * 1.1;
+            self.wave_rate = bucket.least_rate..=bucket.most_rate;
         }
         Measurement { bucket, window, floor, pause }
     }

@@ -141,8 +141,9 @@ fn a_refused_cruise_brings_doubt_back_unless_two_probes_have_agreed() {
 }
 
 #[test]
-fn a_vague_measurement_is_probed_at_once() {
-    assert_eq!(cruise_after(2, bucket(2.0, 1.0, 1.0)).0, 0.0);
+fn a_vague_measurement_is_probed_at_once_but_a_low_rate_can_afford_to_be_vaguer() {
+    let probes_at_once = |(rate, burst)| cruise_after(2, bucket(rate, burst, 1.0)).0 == 0.0;
+    assert_eq!([(2.0, 1.0), (25.0, 1.0), (2.5, 2.0)].map(probes_at_once), [true, true, false]);
 }
 
 #[test]
@@ -180,4 +181,11 @@ fn a_wrong_guess_at_windows_is_no_drop() {
     assert!(client.learned(&mut host) > 8.0);
     client.until_slowed(&mut host);
     assert_eq!(client.cruise(&mut host).0, 600.0);
+}
+
+#[test]
+fn a_probe_does_not_speed_up_while_everything_is_refused() {
+    let mut client = Client::having_measured(&mut bucket(5.0, 2.0, 0.0));
+    client.get(6, STRAY).get(1, Ok(()));
+    assert!(client.pace() < 6.0);
 }

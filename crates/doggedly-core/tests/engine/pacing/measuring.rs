@@ -107,3 +107,28 @@ fn the_rate_stays_near_one_for_each_pause_that_was_enough() {
     assert_all_within(&rates, 1.0 / 2.0, 0.88..=1.0);
     assert!(rates[3] < 0.95 * rates[1], "yet it does come down: {rates:?}");
 }
+
+#[test]
+fn a_bucket_that_another_client_has_just_emptied_is_measured_too() {
+    let mut host = bucket(20.0, 1.0, 1.0);
+    _ = host(0.0);
+    assert_all_within(&rates::<2>(host), 20.0, 0.85..=0.99);
+}
+
+#[test]
+fn windows_are_recognised_without_a_retry_after() {
+    let (mut client, mut host) = (Client::new(), windows(30, 1.0, 0.3, false));
+    (0..1500).for_each(|_| _ = client.ask(&mut host));
+    assert_all_within(&[client.learned(&mut host)], 30.0, 0.97..=1.0);
+}
+
+#[test]
+fn the_burst_is_measured_from_where_sending_picked_up() {
+    let (mut client, mut host) = (Client::new(), bucket(50.0, 40.0, 1.0));
+    for _ in 0..20 {
+        _ = client.ask(&mut host);
+        client.idle(0.3);
+    }
+    (0..2).for_each(|_| _ = client.until_slowed(&mut host));
+    assert_near(client.learned(&mut host), 50.0, 0.03);
+}

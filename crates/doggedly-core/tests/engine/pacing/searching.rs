@@ -132,3 +132,13 @@ fn no_rate_is_adopted_during_a_rest_or_if_it_is_no_number() {
     assert_eq!([resting, Client::told(f64::NAN)].map(|c| c.guards.learned_rate()), [None; 2]);
     assert_near(Client::told(0.0).pace(), 1.0 / 3600.0, 0.001);
 }
+
+#[test]
+fn a_refusal_just_as_pacing_ends_says_nothing_of_the_burst() {
+    let mut client = Client { latency: 0.0, ..Client::told(200_000.0) };
+    client.get(300, Ok(())).idle(10.0);
+    client.get(1, Ok(())).idle(1.0);
+    client.get(1, Err(1.0));
+    let paces = [(); 4].map(|()| client.pace());
+    assert_near(paces[3] / paces[2], 1.25, 0.001);
+}

@@ -98,12 +98,13 @@ fn the_share_of_strays_is_known_from_the_slowdowns_themselves() {
 
 #[test]
 fn a_limit_shows_through_strays_once_it_refuses_three_times_their_odds() {
-    let slowed = |accepted_between: u32| {
-        let mut client = resigned_to(&mut refusing_one_in(10));
-        let mut host = refusing_one_in(accepted_between + 1);
-        (0..500).any(|_| client.is_slowed_by(&mut host))
+    let slowed = |refused_in_a_row: u32| {
+        let mut client = resigned_to(&mut refusing_one_in(2));
+        let mut answers =
+            (0..=refused_in_a_row).map(|n| if n == 0 { Ok(()) } else { STRAY }).cycle();
+        (0..500).any(|_| client.is_slowed_by(&mut |_| answers.next().unwrap()))
     };
-    assert_eq!([0, 3].map(slowed), [true, false]);
+    assert_eq!([2, 4].map(slowed), [false, true]);
 }
 
 #[test]
@@ -155,4 +156,15 @@ fn a_real_limit_is_not_taken_for_strays_however_often_it_is_met() {
     for (rate, burst, pause) in [(5.0, 2.0, 0.0), (20.0, 2.0, 1.0), (100.0, 50.0, 0.0)] {
         assert_eq!(slowdowns_until_free(&mut Client::new(), &mut bucket(rate, burst, pause)), None);
     }
+}
+
+#[test]
+fn a_slowdown_was_in_vain_if_fewer_than_thirty_tries_got_through_after_it() {
+    let gives_up = |accepted| {
+        let (mut client, mut host) = (Client::new(), refusing_one_in(4));
+        (0..4).for_each(|_| _ = client.until_slowed(&mut host));
+        client.get(accepted, Ok(())).until_slowed(&mut |_| STRAY);
+        client.get(1, Ok(())).guards.learned_rate().is_none()
+    };
+    assert_eq!([29, 30].map(gives_up), [true, false]);
 }

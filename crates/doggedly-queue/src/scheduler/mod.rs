@@ -25,7 +25,7 @@ use doggedly_core::{Failure, Hints, Kind, Policy, Rng, Tick};
 pub use job::Job;
 use lane::Lane;
 pub use protocol::{
-    Action, Fate, Halt, HaltCause, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
+    Action, Halt, HaltCause, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
 };
 use rustc_hash::FxHashMap;
 use turns::Turns;
@@ -261,7 +261,7 @@ impl<T> Scheduler<T> {
     /// Judges a job whose stored progress shows a try that a crash or a lost lease cut short.
     pub fn recover(&mut self, mut job: Job<T>, now: Tick) -> Judged<T> {
         let verdict = job.judge(&Failure::of(Kind::Connection), &self.policy, &mut self.rng, now);
-        Judged { job: Job { owes: false, ..job }, kind: verdict.kind, fate: verdict.next.into() }
+        Judged { job: Job { owes: false, ..job }, kind: verdict.kind, next: verdict.next }
     }
 
     /// Takes back a job that is still pending. It holds no slot while it waits.

@@ -69,27 +69,6 @@ pub struct Try<T> {
     pub(super) witness: bool,
 }
 
-/// What became of a job after a failed try.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// It is pending. Store it, then [`put_back`](super::Scheduler::put_back).
-    Retry {
-        /// The time until it is due.
-        wait: Duration,
-    },
-    /// It goes to the failure queue.
-    Stop(Reason),
-}
-
-impl From<Next> for Fate {
-    fn from(next: Next) -> Self {
-        match next {
-            Next::Retry { wait } => Self::Retry { wait },
-            Next::Stop(reason) => Self::Stop(reason),
-        }
-    }
-}
-
 /// A failed try, judged.
 #[derive(Debug)]
 pub struct Judged<T> {
@@ -97,8 +76,9 @@ pub struct Judged<T> {
     pub job: Job<T>,
     /// The kind of the failure.
     pub kind: Kind,
-    /// What becomes of the job.
-    pub fate: Fate,
+    /// For a retry, store the job and [put it back](super::Scheduler::put_back). For a stop, move
+    /// it to the failure queue.
+    pub next: Next,
 }
 
 /// Which of a lane's stored jobs to fetch.

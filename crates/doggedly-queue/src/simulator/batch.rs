@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use doggedly_core::{Policy, Progress, Tick, Work};
+use doggedly_core::{Next, Policy, Progress, Tick, Work};
 
 use super::scenario::Scenario;
 use super::trace::Trace;
 use super::world::{News, World};
-use crate::scheduler::{Action, Fate, Job, LaneId, Limits, Pick, Scheduler, Try};
+use crate::scheduler::{Action, Job, LaneId, Limits, Pick, Scheduler, Try};
 
 struct StoredLane {
     untried: VecDeque<u32>,
@@ -98,9 +98,9 @@ pub(super) fn run(scenario: &Scenario, policy: &Policy, seed: u64) -> Trace {
                     }
                     Some(News::Answered(attempt, Err(failure))) => {
                         let judged = scheduler.failed(attempt, &failure, world.now);
-                        match judged.fate {
-                            Fate::Retry { .. } => scheduler.put_back(judged.job, world.now),
-                            Fate::Stop(_) => world.trace.job_failed(world.now),
+                        match judged.next {
+                            Next::Retry { .. } => scheduler.put_back(judged.job, world.now),
+                            Next::Stop(_) => world.trace.job_failed(world.now),
                         }
                     }
                 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use doggedly_core::{Failure, Hints, Kind, Policy, Progress, Reason, Tick, Work};
-use doggedly_queue::scheduler::{Action, Fate, Job, Limits, Scheduler, Trouble, Try};
+use doggedly_core::{Failure, Hints, Kind, Next, Policy, Progress, Reason, Tick, Work};
+use doggedly_queue::scheduler::{Action, Job, Limits, Scheduler, Trouble, Try};
 
 use crate::rig::*;
 
@@ -27,7 +27,7 @@ fn a_stored_job_is_checked_against_this_runs_policy() {
 #[test]
 fn a_try_cut_short_by_a_crash_may_have_been_applied() {
     let mut scheduler = Scheduler::new(Policy::default(), Limits::default(), 1);
-    let mut fate = |method, attempts| {
+    let mut next = |method, attempts| {
         let job = Job::new(
             0,
             Progress { attempts, ..Progress::default() },
@@ -35,12 +35,12 @@ fn a_try_cut_short_by_a_crash_may_have_been_applied() {
             Tick::ZERO,
             (),
         );
-        scheduler.recover(job, Tick::ZERO).fate
+        scheduler.recover(job, Tick::ZERO).next
     };
-    assert!(matches!(fate("GET", 1), Fate::Retry { .. }));
+    assert!(matches!(next("GET", 1), Next::Retry { .. }));
     assert_eq!(
-        [fate("GET", 4), fate("POST", 1)],
-        [Reason::Attempts, Reason::Unsafe].map(Fate::Stop)
+        [next("GET", 4), next("POST", 1)],
+        [Reason::Attempts, Reason::Unsafe].map(Next::Stop)
     );
 }
 

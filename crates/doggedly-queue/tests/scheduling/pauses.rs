@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use doggedly_core::guards::Guard;
-use doggedly_core::{Allowance, Failure, Hints, Reason, Tick};
-use doggedly_queue::scheduler::{Action, Fate, HaltCause, Memory, Parked, Trouble};
+use doggedly_core::{Allowance, Failure, Hints, Next, Reason, Tick};
+use doggedly_queue::scheduler::{Action, HaltCause, Memory, Parked, Trouble};
 
 use crate::rig::*;
 
@@ -31,7 +31,7 @@ fn a_pause_is_remembered_and_halts_the_next_run_before_it_sends() {
     let mut first = Rig::new("", limits(Trouble::Halt), [job(0)]);
     let attempt = first.send();
     let judged = first.scheduler.failed(attempt, &come_back(503, HOUR), first.now);
-    assert_eq!(judged.fate, Fate::Retry { wait: HOUR });
+    assert_eq!(judged.next, Next::Retry { wait: HOUR });
     let Action::Remember(0, memory) = first.next() else { panic!("the pause was not remembered") };
 
     let mut second = Rig::new("", limits(Trouble::Halt), [job(0)]);

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use doggedly_core::{Failure, Hints, Kind, Progress, Reason, Settings, Tick, Work};
+use doggedly_core::{Failure, Hints, Kind, Next, Progress, Reason, Settings, Tick, Work};
 use doggedly_queue::scheduler::{
-    Action, Fate, Halt, Job, LaneId, Limits, Memory, Pick, Scheduler, Trouble, Try,
+    Action, Halt, Job, LaneId, Limits, Memory, Pick, Scheduler, Trouble, Try,
 };
 
 pub const HOUR: Duration = Duration::from_secs(3600);
@@ -185,9 +185,9 @@ impl Rig {
 
     pub fn fail(&mut self, attempt: Try<u32>, failure: Failure) {
         let judged = self.scheduler.failed(attempt, &failure, self.now);
-        match judged.fate {
-            Fate::Retry { .. } => self.scheduler.put_back(judged.job, self.now),
-            Fate::Stop(reason) => self.given_up.push(reason),
+        match judged.next {
+            Next::Retry { .. } => self.scheduler.put_back(judged.job, self.now),
+            Next::Stop(reason) => self.given_up.push(reason),
         }
     }
 

@@ -6,7 +6,7 @@ use doggedly_core::guards::{Circuit, Evidence, LONGEST_PAUSE};
 use doggedly_core::{Failure, Hints, Kind, Next, Policy, Reason, Rng, Sent, Tick, Verdict};
 
 use super::Lane;
-use crate::scheduler::{Fate, Job, Judged, Limits, Trouble, Try};
+use crate::scheduler::{Job, Judged, Limits, Trouble, Try};
 
 /// For so long after a 429, another is likely.
 const UNSETTLED: Duration = Duration::from_secs(3);
@@ -77,18 +77,18 @@ impl<T> Lane<T> {
             (true, _) => self.health.witness_failed(),
         }
         let mut job = attempt.job;
-        let fate = match (verdict.next, failure.hints.retry_after) {
+        let next = match (verdict.next, failure.hints.retry_after) {
             (Next::Stop(Reason::RetryAfterTooLong), Some(asked))
                 if limits.trouble == Trouble::Halt =>
             {
                 self.keep_for_a_later_run(&mut job, asked, now)
             }
-            (next, _) => next.into(),
+            (next, _) => next,
         };
-        if matches!(fate, Fate::Stop(_)) && !missing {
+        if matches!(next, Next::Stop(_)) && !missing {
             self.health.job_failed_for_good();
         }
-        Judged { job, kind: verdict.kind, fate }
+        Judged { job, kind: verdict.kind, next }
     }
 
     /// Lays a failure to the upstream or to the job, and returns what the guards should make of it.
@@ -123,12 +123,12 @@ impl<T> Lane<T> {
     }
 
     /// The lane's pause holds the job, so that a later run judges both by its own limit.
-    fn keep_for_a_later_run(&mut self, job: &mut Job<T>, asked: Duration, now: Tick) -> Fate {
+    fn keep_for_a_later_run(&mut self, job: &mut Job<T>, asked: Duration, now: Tick) -> Next {
         let wait = asked.min(LONGEST_PAUSE);
         self.guards.pause_until(now + wait);
         self.asked_too_long = self.asked_too_long.max(Some(asked));
         job.due = now;
-        Fate::Retry { wait }
+        Next::Retry { wait }
     }
 
     fn land(&mut self, attempt: &Try<T>) {

@@ -1,11 +1,11 @@
 //! What the end of a try means for its job.
 
 use bytes::Bytes;
-use doggedly_core::{Hints, Kind, Reason, Sent, Tick};
+use doggedly_core::{Hints, Kind, Next, Reason, Sent, Tick};
 
 use super::{Run, Try};
 use crate::job::Job;
-use crate::scheduler::{self, Judged};
+use crate::scheduler::Judged;
 use crate::store::Change;
 use crate::worker::appetite::Appetite;
 use crate::worker::held::{self, Held, Ours};
@@ -59,27 +59,21 @@ impl<H: Handler> Run<'_, H> {
     }
 
     fn settle(&mut self, judged: Judged<Ours>, note: Option<H::Note>, now: Tick) {
-        let Judged { mut job, kind, fate } = judged;
-        self.count_failed_try(&job, kind, fate, note);
-        match fate {
-            scheduler::Fate::Stop(reason) => self.fail(job, reason),
-            scheduler::Fate::Retry { .. } => {
+        let Judged { mut job, kind, next } = judged;
+        self.count_failed_try(&job, kind, next, note);
+        match next {
+            Next::Stop(reason) => self.fail(job, reason),
+            Next::Retry { .. } => {
                 job.work = self.handler.work(&job.data.job);
                 self.keep(job, now);
             }
         }
     }
 
-    fn count_failed_try(
-        &mut self,
-        job: &Held,
-        kind: Kind,
-        fate: scheduler::Fate,
-        note: Option<H::Note>,
-    ) {
-        let fate = match fate {
-            scheduler::Fate::Retry { wait } => Fate::Retry { wait },
-            scheduler::Fate::Stop(reason) => Fate::Stop(reason),
+    fn count_failed_try(&mut self, job: &Held, kind: Kind, next: Next, note: Option<H::Note>) {
+        let fate = match next {
+            Next::Retry { wait } => Fate::Retry { wait },
+            Next::Stop(reason) => Fate::Stop(reason),
         };
         self.commit.tally.count_failed_try(kind);
         let ended = Ended { attempt: job.progress.attempts, kind: Some(kind), fate };

@@ -81,7 +81,7 @@ class Bench:
         return cost
 
     def batch(self, source: Path, *flags: str, status: int = 0, **variables: str) -> Cost:
-        command = (DOGGEDLY, "batch", source, "-o", "results.jsonl", *flags)
+        command: list[str | Path] = [DOGGEDLY, "batch", source, "-o", "results.jsonl", *flags]
         return self.measure(*command, status=status, **variables)
 
     def fresh_batch(self, source: Path, jobs: int, *flags: str, **variables: str) -> Cost:

@@ -11,30 +11,21 @@ pub fn nests_too_deeply(json: &str) -> bool {
     if memchr::memchr2_iter(b'[', b'{', json).nth(MAX_JSON_DEPTH).is_none() {
         return false;
     }
-    // Without a branch on the bytes, since in real data each would be a guess.
-    let mut strings = Strings::default();
-    let mut depth = 0_isize;
-    json.iter().any(|&byte| {
-        let step = isize::from(byte | 0x20 == b'{') - isize::from(byte | 0x20 == b'}');
-        depth += step * isize::from(!strings.pass(byte));
-        depth > MAX_JSON_DEPTH as isize
-    })
-}
-
-/// Follows JSON text byte by byte, to know whether it is inside a string.
-#[derive(Default)]
-pub(super) struct Strings {
-    pub inside: bool,
-    escaped: bool,
-}
-
-impl Strings {
-    /// Whether the text is inside a string after this byte.
-    pub fn pass(&mut self, byte: u8) -> bool {
-        self.inside ^= (byte == b'"') & !self.escaped;
-        self.escaped = self.inside & (byte == b'\\') & !self.escaped;
-        self.inside
+    let (mut bytes, mut depth) = (json.iter(), 0_usize);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'[' | b'{' if depth == MAX_JSON_DEPTH => return true,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b'"' => {
+                while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                    bytes.next();
+                }
+            }
+            _ => {}
+        }
     }
+    false
 }
 
 /// `text` as a JSON string, with its quotes.

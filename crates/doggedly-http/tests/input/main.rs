@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use doggedly_http::client::Variables;
-use doggedly_http::input::{Flags, InputError, Plan, Reader, Request, Row};
+use doggedly_http::input::{Flags, InputError, Plan, Reader, Request, Row, nests_too_deeply};
 use percent_encoding::percent_decode_str;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -91,6 +91,12 @@ proptest! {
             let alone = Plan::new(&Flags::default(), &mut Variables::default()).unwrap();
             prop_assert_eq!(outcome(&plan), outcome(&alone));
         }
+    }
+
+    #[test]
+    fn brackets_in_a_string_are_no_nesting(text in r#"[\[\]{}"\\a]{0,8}"#, depth in 118..=122_usize) {
+        let inner = (1..depth).fold(json!([]), |inner, _| json!([text, inner]));
+        prop_assert_eq!(nests_too_deeply(&inner.to_string()), depth > 120);
     }
 
     #[test]

@@ -2,7 +2,6 @@
 
 use super::{Piece, Place, Template};
 use crate::client::Variables;
-use crate::input::json::Strings;
 use crate::input::{Invalid, Row, refuse};
 
 /// The types that a body is given when no header names one.
@@ -50,9 +49,7 @@ impl Body {
                 _ => Place::Verbatim,
             };
             match piece {
-                Piece::Literal(literal) => literal.bytes().for_each(|byte| {
-                    strings.pass(byte);
-                }),
+                Piece::Literal(literal) => literal.bytes().for_each(|byte| strings.pass(byte)),
                 Piece::Column { place, .. } => *place = here,
                 Piece::Variable { value, .. } => here.escape(&std::mem::take(value), value),
             }
@@ -77,6 +74,20 @@ impl Body {
             [Piece::Column { name, .. }] => Ok(content_type::of(&row.get(name)?)),
             _ => Ok(self.content_type),
         }
+    }
+}
+
+/// Follows JSON text byte by byte, to know whether it is inside a string.
+#[derive(Default)]
+struct Strings {
+    inside: bool,
+    escaped: bool,
+}
+
+impl Strings {
+    fn pass(&mut self, byte: u8) {
+        self.inside ^= byte == b'"' && !self.escaped;
+        self.escaped = self.inside && byte == b'\\' && !self.escaped;
     }
 }
 

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, ClassVar
 
 from ._callables import refuse_async_callbacks
@@ -20,8 +20,8 @@ _CONNECTION_OPTIONS = ("verify", "cert", "trust_env", "http1", "http2", "limits"
 _DEFAULT_TIMEOUTS = dict.fromkeys(("connect", "read", "write", "pool"), 5.0)
 _NO_TIMEOUTS = dict.fromkeys(_DEFAULT_TIMEOUTS)
 _NO_LIMIT = nullcontext()
-# Two of ours and three of the client's; more if another transport wraps this one.
-_FRAMES_BELOW_SEND = 5
+# Three of ours and three of the client's; more if another transport wraps this one.
+_FRAMES_BELOW_SEND = 6
 
 
 class _Retrying:
@@ -37,10 +37,11 @@ class _Retrying:
         self._retrier = Retrier(policy, options)
         if not self._is_async:
             refuse_async_callbacks(options)
+        client = self._library.AsyncClient if self._is_async else self._library.Client
+        self._plain_request = getattr(client.request, "__code__", None)
         self._inner = transport
         if transport is None:
             # A bare transport would ignore HTTPS_PROXY and NO_PROXY, and go direct.
-            client = self._library.AsyncClient if self._is_async else self._library.Client
             self._inner = client(**connection)
         elif connection:
             raise TypeError(f"give {', '.join(connection)} to the transport that is wrapped")
@@ -86,6 +87,12 @@ class _Retrying:
             }
         return left
 
+    def _reads_ahead(self, response: Any, call: Request) -> bool:
+        """Whether to read the body here, where a cut can be retried."""
+        return not response.is_closed and (
+            not _caller_streams(self._plain_request) or _is_small_refusal(response, call)
+        )
+
     def _must_close(self, response: Any, call: Request) -> bool:
         """Reports a failing response. True if a retry follows and it still holds a connection."""
         status, headers, body = response.status_code, response.headers.raw, b""
@@ -110,23 +117,20 @@ def _report_error(error: Exception, response: Any, call: Request) -> None:
         call.failed(error)
 
 
-def _reads_ahead(response: Any, call: Request) -> bool:
-    """Whether to read the body here, where a cut can be retried.
-
-    httpx does not tell a transport whether its caller streams, but the client's `send` knows.
-    """
-    if response.is_closed:
-        return False
+def _caller_streams(plain_request: CodeType | None) -> bool:
+    """httpx does not tell a transport whether the body will be streamed, but `send` knows."""
     try:
+        # Most calls come through `request`, which never streams. A local costs far more to read.
+        if sys._getframe(_FRAMES_BELOW_SEND + 1).f_code is plain_request:
+            return False
         frame: FrameType | None = sys._getframe(_FRAMES_BELOW_SEND)
     except ValueError:
-        frame = None
+        return True
     while frame:
         if frame.f_code.co_name == "send" and "follow_redirects" in frame.f_code.co_varnames:
-            break
+            return bool(frame.f_locals.get("stream", True))
         frame = frame.f_back
-    streams = frame is None or frame.f_locals.get("stream", True)
-    return not streams or _is_small_refusal(response, call)
+    return True
 
 
 class _Body:
@@ -168,7 +172,7 @@ class Sync(_Retrying):
                 try:
                     left = self._prepare_try(call, request, body, own)
                     response = transport.handle_request(request)
-                    if _reads_ahead(response, call):
+                    if self._reads_ahead(response, call):
                         stream = response.stream
                         try:
                             chunks = self._in_time(stream, request, call) if left else stream
@@ -212,7 +216,7 @@ class Async(_Retrying):
                     left = self._prepare_try(call, request, body, own)
                     with time_limit(left, self._library.ReadTimeout) if left else _NO_LIMIT:
                         response = await transport.handle_async_request(request)
-                        if _reads_ahead(response, call):
+                        if self._reads_ahead(response, call):
                             stream = response.stream
                             try:
                                 response.stream = self._bytes(b"".join([it async for it in stream]))

@@ -117,9 +117,11 @@ fn a_bucket_that_another_client_has_just_emptied_is_measured_too() {
 
 #[test]
 fn windows_are_recognised_without_a_retry_after() {
-    let (mut client, mut host) = (Client::new(), windows(30, 1.0, 0.3, false));
-    (0..1500).for_each(|_| _ = client.ask(&mut host));
-    assert_all_within(&[client.learned(&mut host)], 30.0, 0.97..=1.0);
+    for (quota, length, tries) in [(30, 1.0, 1500), (90, 3.0, 700), (100, 5.0, 700)] {
+        let (mut client, mut host) = (Client::new(), windows(quota, length, 0.3 * length, false));
+        (0..tries).for_each(|_| _ = client.ask(&mut host));
+        assert_all_within(&[client.learned(&mut host)], f64::from(quota) / length, 0.97..=1.0);
+    }
 }
 
 #[test]

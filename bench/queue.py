@@ -20,10 +20,21 @@ from pathlib import Path
 from typing import Any
 
 import doggedly
-from bench.harness import DOGGEDLY, RELEASE, ROOT, Table, install, medians, nginx, seconds
+from bench.harness import (
+    DIRECT,
+    DOGGEDLY,
+    RELEASE,
+    ROOT,
+    Table,
+    flaky,
+    install,
+    medians,
+    nginx,
+    parts,
+    seconds,
+)
 
 POSTGRES = os.environ["DOGGEDLY_TEST_POSTGRES"]
-DIRECT = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
 ROUNDS = 3
 #: Peers get fewer jobs, only so that a round ends within seconds.
 JOBS, FEW_JOBS = 20_000, 3_000
@@ -207,14 +218,8 @@ def shared_rate() -> None:
     table = Table("Four workers with one --rate for 10 s, as the server saw them")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for rate in (20, 200, 2000):
-        with (
-            tempfile.TemporaryDirectory() as name,
-            subprocess.Popen(
-                [RELEASE / "doggedly-flaky"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            ) as server,
-        ):
-            assert server.stdout
-            home, url = Path(name), server.stdout.readline().decode().strip()
+        with tempfile.TemporaryDirectory() as name, flaky({}) as url:
+            home = Path(name)
             (home / "urls.txt").write_text("".join(f"{url}/{job}\n" for job in range(10 * rate)))
             run_workers(home, 4, "--state", POSTGRES, "--rate", f"{rate}/s")
             with opener.open(f"{url}/_flaky/log") as log:
@@ -248,5 +253,5 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    for part in os.environ.get("PARTS", ",".join(PARTS)).split(","):
-        PARTS[part]()
+    for part in parts(PARTS):
+        part()

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use doggedly_core::{FinalState, Record, Redactor};
-use doggedly_queue::{Ended, Fate};
+use doggedly_core::{Record, Redactor};
+use doggedly_queue::Ended;
 use http::StatusCode;
 use tokio::time::Instant;
 
@@ -37,11 +37,7 @@ impl Note {
         ended: &Ended,
         redactor: &Redactor,
     ) -> Record<'a> {
-        let (final_state, wait) = match ended.fate {
-            Fate::Done => (FinalState::Done, Duration::ZERO),
-            Fate::Retry { wait } => (FinalState::Retry, wait),
-            Fate::Stop(reason) => (FinalState::Stopped(reason), Duration::ZERO),
-        };
+        let (final_state, wait) = ended.fate.for_record();
         Record {
             time: SystemTime::now(),
             request_id: if id.contains("://") { redactor.url(id) } else { id.into() },

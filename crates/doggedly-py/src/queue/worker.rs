@@ -8,8 +8,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use doggedly_core::{FinalState, Policy, Record};
-use doggedly_queue::{Control, Ended, Fate, Job, Options, Queue, StoreError};
+use doggedly_core::{Policy, Record};
+use doggedly_queue::{Control, Ended, Job, Options, Queue, StoreError};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
@@ -156,11 +156,7 @@ fn judged<'py>(
     failed: Option<Failed>,
     ended: Ended,
 ) -> PyResult<Judged<'py>> {
-    let (final_state, wait) = match ended.fate {
-        Fate::Done => (FinalState::Done, Duration::ZERO),
-        Fate::Retry { wait } => (FinalState::Retry, wait),
-        Fate::Stop(reason) => (FinalState::Stopped(reason), Duration::ZERO),
-    };
+    let (final_state, wait) = ended.fate.for_record();
     let millis = |span: Duration| span.as_millis().try_into().unwrap_or(u64::MAX);
     let record = Record {
         time: SystemTime::now(),

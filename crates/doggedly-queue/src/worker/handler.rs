@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use doggedly_core::{Failure, Hints, Kind, Reason, Work};
+use doggedly_core::{Failure, FinalState, Hints, Kind, Reason, Work};
 
 use crate::job::{Details, Job};
 
@@ -113,4 +113,15 @@ pub enum Fate {
     },
     /// It goes to the failure queue.
     Stop(Reason),
+}
+
+impl Fate {
+    /// What a record says came of the try, and the wait before the next.
+    pub fn for_record(self) -> (FinalState, Duration) {
+        match self {
+            Self::Done => (FinalState::Done, Duration::ZERO),
+            Self::Retry { wait } => (FinalState::Retry, wait),
+            Self::Stop(reason) => (FinalState::Stopped(reason), Duration::ZERO),
+        }
+    }
 }

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from bench.harness import DIRECT, DOGGEDLY, Table, curl, flaky, free_port, medians, nginx, parts
 
 SLOTS = "64"
+MEDIUM = 30_000
 LARGE = 100_000
 HUGE = 1_000_000
 STATE = "results.jsonl.state"
@@ -123,7 +124,7 @@ def beside_curl(bench: Bench, jobs: int, rounds: int, targets: tuple[float, floa
 
 
 def shapes(bench: Bench) -> None:
-    urls, url, jobs = bench.urls(LARGE), bench.url, range(LARGE)
+    urls, url, jobs = bench.urls(MEDIUM), bench.url, range(MEDIUM)
     requests = ({"url": f"{url}/items/{job}", "headers": {"Accept": "text/csv"}} for job in jobs)
     unnamed = bench.write("unnamed.jsonl", map(json.dumps, requests))
     requests_with_ids = ({"id": job, "url": f"{url}/items/{job}"} for job in jobs)
@@ -133,23 +134,23 @@ def shapes(bench: Bench) -> None:
     post = ("--body", '{"amount": 5}')
     template = ("--url", f"{url}/users/{{id}}?name={{name}}", "--id", "id")
     cases = {
-        "unkeyed POSTs": bench.ours(urls, LARGE, *post),
-        "keyed POSTs": bench.ours(urls, LARGE, *post, "--idempotency-header", "Idempotency-Key"),
-        "with a token": bench.ours(urls, LARGE, "-H", "Authorization: Bearer an-example-token"),
-        "with --log": bench.ours(urls, LARGE, "--log", "log.jsonl"),
-        "with --expect": bench.ours(urls, LARGE, "--expect", "/data"),
-        "a CSV template": bench.ours(rows, LARGE, *template),
-        "JSON Lines with ids": bench.ours(named, LARGE),
-        "JSON Lines with headers and no ids": bench.ours(unnamed, LARGE),
+        "unkeyed POSTs": bench.ours(urls, MEDIUM, *post),
+        "keyed POSTs": bench.ours(urls, MEDIUM, *post, "--idempotency-header", "Idempotency-Key"),
+        "with a token": bench.ours(urls, MEDIUM, "-H", "Authorization: Bearer an-example-token"),
+        "with --log": bench.ours(urls, MEDIUM, "--log", "log.jsonl"),
+        "with --expect": bench.ours(urls, MEDIUM, "--expect", "/data"),
+        "a CSV template": bench.ours(rows, MEDIUM, *template),
+        "JSON Lines with ids": bench.ours(named, MEDIUM),
+        "JSON Lines with headers and no ids": bench.ours(unnamed, MEDIUM),
     }
-    rates = medians({"plain": bench.ours(urls, LARGE), **cases}, rounds=3)
+    rates = medians({"plain": bench.ours(urls, MEDIUM), **cases}, rounds=3)
     for case in cases:
         target = 0.33 if case == "unkeyed POSTs" else None
         bench.table.row(case, rates[case], "our plain GETs", rates["plain"], "jobs/s", target)
 
 
 def save(bench: Bench) -> None:
-    jobs = 30_000
+    jobs = 20_000
     urls = bench.urls(jobs)
 
     def files_alone() -> float:
@@ -173,9 +174,12 @@ def save(bench: Bench) -> None:
 
 
 def tls(bench: Bench) -> None:
-    urls = bench.urls(LARGE, f"{bench.secure_url}/items/")
+    urls = bench.urls(MEDIUM, f"{bench.secure_url}/items/")
     trust = ("--cacert", str(bench.home / "cert.pem"))
-    contenders = {"ours": bench.ours(urls, LARGE, *trust), "curl": bench.curl(urls, LARGE, *trust)}
+    contenders = {
+        "ours": bench.ours(urls, MEDIUM, *trust),
+        "curl": bench.curl(urls, MEDIUM, *trust),
+    }
     rates = medians(contenders, rounds=3)
     bench.table.row("TLS and HTTP/2", rates["ours"], "curl, one stream", rates["curl"], "jobs/s")
 
@@ -198,7 +202,7 @@ def slow(bench: Bench) -> None:
 
 
 def bodies(bench: Bench) -> None:
-    jobs, size, chance = 500, 1_000_000, random.Random(1)
+    jobs, size, chance = 300, 1_000_000, random.Random(1)
     items = [
         {"id": chance.randbytes(8).hex(), "price": chance.random(), "tags": ["new", "sale"]}
         for _ in range(11_000)

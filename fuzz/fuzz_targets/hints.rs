@@ -1,4 +1,5 @@
-//! `Retry-After` and rate-limit headers: reading never fails, and a plain number is never shortened.
+//! `Retry-After` and rate-limit headers: neither their order nor a proxy's habits change what they
+//! say, and a wait is never shortened.
 
 #![no_main]
 
@@ -19,14 +20,21 @@ const NAMES: [&str; 8] = [
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let now = UNIX_EPOCH + Duration::from_secs(1_800_000_000);
-    let _ = Hints::parse(429, NAMES.iter().zip(data.split(|byte| *byte == b'\n')), now)
-        .with_body(429, data);
+    let headers = Vec::from_iter(NAMES.into_iter().zip(data.split(|byte| *byte == b'\n')));
+    let hints = Hints::parse(429, headers.iter().copied(), now);
+    let shouted = headers.iter().rev().map(|(name, value)| (name.to_uppercase(), value));
+    assert_eq!(Hints::parse(429, shouted, now), hints);
+    assert!(hints.with_body(429, data).retry_after >= hints.retry_after);
+    assert_eq!(Hints::parse(200, headers.iter().copied(), now).retry_after, None);
 
-    let asked = Hints::parse(503, [("retry-after", data)], now).retry_after;
-    if let Some(seconds) = str::from_utf8(data).ok().and_then(|text| text.parse().ok())
-        && data[0] != b'+'
-        && data.len() < 4000
-    {
-        assert_eq!(asked, Some(Duration::from_secs(seconds)));
+    let beside =
+        Hints::parse(429, headers.iter().copied().take(7).chain([(NAMES[0], &b"7"[..])]), now);
+    assert!(beside.retry_after >= Some(Duration::from_secs(7)));
+
+    let text = String::from_utf8_lossy(headers[0].1);
+    let plain = text.split('.').all(|part| part.parse::<u32>().is_ok() && !part.starts_with('+'));
+    if let (Ok(seconds), true) = (text.parse::<f64>(), plain && text.len() < 100) {
+        let asked = Hints::parse(503, [(NAMES[0], &*text)], now).retry_after.expect("a number");
+        assert!((asked.as_secs_f64() - seconds).abs() < 1e-5);
     }
 });

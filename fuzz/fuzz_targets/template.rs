@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Some(sent) = request("http://h/x/{a}/y?q={a}&z=1", r#"{"v":"<{a}>"}"#, cell) {
         assert_eq!(sent.url.path_segments().unwrap().count(), 3);
         let query = Vec::from_iter(sent.url.query_pairs().map(|(_, value)| value));
-        assert!(query.len() == 2 && query[0].trim() == cell.trim(), "{}", sent.url);
+        assert!(query.len() == 2 && query[0].trim() == cell.trim(), "{query:?}");
         let body: Value = serde_json::from_slice(&sent.body.unwrap()).expect("the body is JSON");
         assert_eq!(body, json!({ "v": format!("<{}>", query[0]) }));
     }

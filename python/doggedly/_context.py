@@ -8,8 +8,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from contextvars import Token
 
-    from ._why import Mark
-
 # The time limit of the enclosing try. Only the extension looks inside.
 scope: ContextVar[object] = ContextVar("doggedly.scope", default=None)
 # Under `testing.no_wait`, the waits that were skipped.
@@ -19,8 +17,6 @@ marked: ContextVar[bool | None] = ContextVar("doggedly.idempotent", default=None
 unsafe_stops: ContextVar[tuple[int | None, int | None]] = ContextVar(
     "doggedly.unsafe_stops", default=(None, None)
 )
-# The mark on the latest request's response, if an adapter has spent its tries on it.
-spent: ContextVar[Mark | None] = ContextVar("doggedly.spent", default=None)
 # What a request that was answered with a redirect passes to the next. The extension looks inside.
 hop: ContextVar[object] = ContextVar("doggedly.hop", default=None)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import lru_cache
 
 from . import _operation, _trace
-from ._context import spent
 from ._errors import Again
 from ._native import Observation, has_effect
 from ._rules import OTHER, TELL_MORE, rule_for
@@ -71,7 +70,7 @@ def observe(error: BaseException, key_header: str | None = None) -> Observation:
 
 def observe_unmet(result: object) -> Observation:
     """All that the engine needs to know of a result that `until` refused."""
-    mark = find_mark(result) or spent.get()
+    mark = find_mark(result)
     return Observation(
         asked=True,
         spent_body=any(is_spent(body) for _, _, body in _operation.sent_for(result)),

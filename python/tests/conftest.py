@@ -18,9 +18,10 @@ def limit():
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except (Exception, pytest.fail.Exception):
+    except (Exception, pytest.fail.Exception) as failure:
         if "limit" not in item.funcargs:
             raise
+        item.warn(pytest.PytestWarning(f"run again with a long limit, after: {failure!r}"))
     item.funcargs["limit"] = PATIENT
     return item.runtest()
 

@@ -30,7 +30,8 @@ def problems(flaky, client, scenario):
         return problems_with(flaky, client, scenario, scenario["policy"])
     for limit in (HASTY, PATIENT):
         policy = scenario["policy"] | dict.fromkeys(LIMITS & scenario["policy"].keys(), limit)
-        if not (found := problems_with(flaky, client, scenario, policy)):
+        found = problems_with(flaky, client, scenario, policy)
+        if not found or any("unsafe requests" in problem for problem in found):
             break
     return found
 

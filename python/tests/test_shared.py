@@ -101,7 +101,7 @@ def test_processes_keep_to_one_rate(redis, name, limit):
     for worker in workers:
         print(calls, file=worker.stdin, flush=True)
     end = max(float(worker.communicate()[0]) for worker in workers)
-    assert len(workers) * calls / (end - start) <= RATE * 1.1
+    assert RATE * 0.6 <= len(workers) * calls / (end - start) <= RATE * 1.1
 
 
 def test_a_pause_reaches_another_process(redis, name):

@@ -91,9 +91,6 @@ impl Run {
             + &kind.map(|kind| format!(" (kind: {kind})")).unwrap_or_default();
         let mark = (reason.as_str(), kind, attempts, context::now(), note).into_pyobject(py)?;
         LEAVE_MARK.call(py, (outcome.object(), &mark))?;
-        if matches!(outcome, Outcome::Response(_)) && reason != Reason::Permanent {
-            nesting::note_spent(py, mark)?;
-        }
         self.announce_stop(py, reason, attempts)
     }
 

@@ -8,15 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use doggedly::clock;
 use doggedly_core::Tick;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
 use crate::interpreter::Imported;
 
 /// When a call last stopped as unsafe, in any thread or task; zero if none has.
 static LAST_UNSAFE: AtomicU64 = AtomicU64::new(0);
 static ANY_REDIRECT: AtomicBool = AtomicBool::new(false);
-static ANY_SPENT: AtomicBool = AtomicBool::new(false);
-static SET_SPENT: Imported = Imported::new("doggedly._context", "spent.set");
 static SET_HOP: Imported = Imported::new("doggedly._context", "hop.set");
 
 /// Tells whatever policy surrounds this call that its try must not be repeated.
@@ -25,23 +22,6 @@ pub fn note_unsafe(py: Python<'_>, spent_body: bool) -> PyResult<()> {
     let now = clock::now().0;
     LAST_UNSAFE.store(now, Relaxed);
     NOTE.call(py, (now, spent_body)).map(drop)
-}
-
-/// Tells an `until` around this request that the response is all that it will get, whatever is made
-/// of that response on the way.
-pub fn note_spent(py: Python<'_>, mark: Bound<'_, PyTuple>) -> PyResult<()> {
-    ANY_SPENT.store(true, Relaxed);
-    SET_SPENT.get(py)?.call1((mark,)).map(drop)
-}
-
-/// A new request starts. The work went on without the last one, so that one binds nothing.
-#[inline]
-pub fn forget_spent(py: Python<'_>) -> PyResult<()> {
-    static GET_SPENT: Imported = Imported::new("doggedly._context", "spent.get");
-    if ANY_SPENT.load(Relaxed) && !GET_SPENT.get(py)?.call0()?.is_none() {
-        SET_SPENT.get(py)?.call1((py.None(),))?;
-    }
-    Ok(())
 }
 
 /// When calls in this thread or task last stopped as unsafe.

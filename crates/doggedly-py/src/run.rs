@@ -106,7 +106,6 @@ impl Run {
         };
         if let Some((_, work)) = run.request {
             run.engine.set_work(work);
-            nesting::forget_spent(retrier.py())?;
             if let Some(hop) = Hop::take(retrier.py())? {
                 run.engine.within(hop.deadline.map_or(Tick::NEVER, |end| end + run.lead));
                 run.follows_delivery = hop.delivered;

@@ -28,6 +28,7 @@ fn check(
     };
     // A busy machine can miss a short time limit, so only a failure with a long one counts.
     let run = |scenario: &Scenario| match run_with(scenario, HASTY) {
+        found if found.iter().any(|problem| problem.contains(Scenario::RESENT)) => found,
         found if !found.is_empty() && scenario.needs("timeouts") => run_with(scenario, PATIENT),
         found => found,
     };

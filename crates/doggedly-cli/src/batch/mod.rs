@@ -176,7 +176,9 @@ fn make_room_for_sockets(args: &Args) -> anyhow::Result<()> {
     let limit = steps
         .find(|&limit| setrlimit(Resource::RLIMIT_NOFILE, limit, hard).is_ok())
         .unwrap_or(soft);
-    let per_request = if args.answers.save.is_some() { 2 } else { 1 };
+    // Its socket, and a file for its body: the saved one, a temporary one, or both.
+    let per_request =
+        if args.answers.save.is_some() && !args.answers.expect.is_empty() { 3 } else { 2 };
     let most = limit.saturating_sub(SPARE_FILES) / per_request;
     if u64::from(args.concurrency) > most {
         bail!(

@@ -83,6 +83,22 @@ fn endless_bodies_share_one_allowance_of_memory() {
 }
 
 #[test]
+fn large_bodies_arrive_whole_with_or_without_room_for_temporary_files() {
+    let server = Server::start();
+    let body: String = (0..120_000).map(|number| format!("{number} ")).collect();
+    let large = || Reply::ok(body.clone()).delay(Duration::from_millis(300));
+    for folder in [".", "missing"] {
+        let workspace =
+            Workspace::with_urls((0..12).map(|job| server.script(&format!("/{job}"), [large()])));
+        workspace
+            .script(&format!("TMPDIR={folder} doggedly batch in.txt --max-body 800kB"))
+            .exits(0);
+        let results = workspace.results();
+        assert!(results.len() == 12 && results.iter().all(|result| result["text"] == body));
+    }
+}
+
+#[test]
 fn an_expectation_takes_no_more_memory_than_its_body() {
     let server = Server::start();
     let body = format!(r#"{{"data": 1, "rest": [{}0]}}"#, r#"{"":0},"#.repeat(1_000_000));

@@ -25,39 +25,49 @@ impl Allowance {
     /// Starts a body that is said to be this long.
     pub fn begin(&self, announced: u64) -> Arriving<'_> {
         let latest = Vec::with_capacity(announced.min(self.bytes).min(RESERVED_BYTES) as usize);
-        Arriving { allowance: self, earlier: None, latest }
+        Arriving { allowance: self, earlier: None, latest, may_spill: true }
     }
 }
 
 /// A body so far.
 pub(super) struct Arriving<'a> {
     allowance: &'a Allowance,
-    earlier: Option<File>,
+    /// A file, and how many bytes of it are the start of the body.
+    earlier: Option<(File, u64)>,
     latest: Vec<u8>,
+    may_spill: bool,
 }
 
 impl Arriving<'_> {
-    pub fn push(&mut self, piece: &[u8]) -> io::Result<()> {
+    pub fn push(&mut self, piece: &[u8]) {
         let Allowance { bytes, used } = self.allowance;
         self.latest.extend_from_slice(piece);
         used.update(|used| used + piece.len() as u64);
-        if used.get() > *bytes && self.latest.len() > OWN_BYTES {
-            let mut file =
-                self.earlier.take().map_or_else(tempfile::tempfile, Ok).map_err(explain)?;
-            file.write_all(&self.take_latest()).map_err(explain)?;
-            self.earlier = Some(file);
+        if self.may_spill && used.get() > *bytes && self.latest.len() > OWN_BYTES {
+            // An answer must not be lost for want of a temporary file. Its own limit still holds.
+            self.may_spill = self.spill().is_ok();
         }
+    }
+
+    fn spill(&mut self) -> io::Result<()> {
+        let (file, length) = match &mut self.earlier {
+            Some(earlier) => earlier,
+            none => none.insert((tempfile::tempfile()?, 0)),
+        };
+        file.write_all(&self.latest)?;
+        *length += self.latest.len() as u64;
+        self.take_latest();
         Ok(())
     }
 
     pub fn whole(mut self) -> io::Result<Vec<u8>> {
         let latest = self.take_latest();
-        let Some(file) = &mut self.earlier else {
+        let Some((file, length)) = &mut self.earlier else {
             return Ok(latest);
         };
-        let mut whole = Vec::new();
-        let read = file.write_all(&latest).and_then(|()| file.rewind());
-        read.and_then(|()| file.read_to_end(&mut whole)).map_err(explain)?;
+        let mut whole = Vec::with_capacity(*length as usize + latest.len());
+        file.rewind().and_then(|()| file.take(*length).read_to_end(&mut whole)).map_err(explain)?;
+        whole.extend(latest);
         Ok(whole)
     }
 
@@ -75,6 +85,9 @@ impl Drop for Arriving<'_> {
 
 fn explain(error: io::Error) -> io::Error {
     let place = std::env::temp_dir().display().to_string();
-    let advice = "make room there, set TMPDIR, lower -c or use --save";
-    io::Error::new(error.kind(), format!("cannot hold a large body in {place}: {error}; {advice}"))
+    let advice = "set TMPDIR, lower -c or use --save";
+    io::Error::new(
+        error.kind(),
+        format!("cannot read a large body back from {place}: {error}; {advice}"),
+    )
 }

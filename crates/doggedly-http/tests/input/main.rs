@@ -45,6 +45,35 @@ fn assert_carries(request: &Request, text: &str) {
     );
 }
 
+/// Were one to change, a batch that is resumed would send its job again.
+#[test]
+fn derived_ids_and_fingerprints_never_change() {
+    let input = [
+        r#"{"url": "http://api.test/a"}"#,
+        r#"{"url": "https://token@api.test/a?q=é"}"#,
+        r#"{"url": "https://me:secret@api.test/a"}"#,
+        r#"{"url": "http://api.test/a", "method": "POST", "json": {"b": 1, "a": [2]}}"#,
+    ]
+    .join("\n");
+    let plan = Plan::new(&Flags::default(), &mut Variables::default()).unwrap();
+    let mut reader = Reader::new(input.as_bytes(), Path::new("input"), None, &plan).unwrap();
+    let mut found = Vec::new();
+    while let Some((_, stored)) = reader.next_job().unwrap() {
+        let row = Row::parse(stored).unwrap();
+        let (_, identity) = plan.check(&row).unwrap();
+        found.push(format!("{} {:016x}", identity.id, identity.fingerprint));
+    }
+    assert_eq!(
+        found,
+        [
+            "aacbbc6333e12a2b eabedb03945abea6",
+            "68cb6645569f3605 99fbcbf21541c6a0",
+            "a4eb7927d7ce4417 b967b785688108f8",
+            "ef38511d8496b08e 07c5eff0b812a9f4"
+        ]
+    );
+}
+
 /// Text full of what URLs, JSON and CSV give a meaning to.
 const AWKWARD: &str = r#"[a-zé"/%?#&={]([ -~é\n\t]{0,12}[a-z"\\,;}])?"#;
 

@@ -39,7 +39,7 @@ impl Sender<'_> {
         let mut received = 0;
         while let Some(piece) = patience.receive(response, &mut received, limit).await? {
             if in_memory {
-                body.push(&piece).map_err(Setback::Disk)?;
+                body.push(&piece);
             }
             if let Some(file) = &mut file {
                 file.write(&piece).await.map_err(Setback::Disk)?;

@@ -123,3 +123,31 @@ fn completions(shell: Shell) -> anyhow::Result<u8> {
     quiet_if_closed(io::stdout().write_all(&script))?;
     Ok(exit::DONE)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Parses the examples of a command and of those under it, up to any pipe or redirection.
+    fn check_examples(command: &clap::Command) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let help = help.replace("\\\n", "").replace("$(cat big.iso.sha256)", &"0".repeat(64));
+        let calls = help.lines().filter_map(|line| line.strip_prefix("  "));
+        let calls: Vec<_> = calls.flat_map(|line| line.split("doggedly ").skip(1)).collect();
+        assert!(!calls.is_empty(), "{} has no examples", command.get_name());
+        for call in calls {
+            let words = shlex::split(call.split("   ").next().unwrap()).expect(call);
+            let own = words.iter().take_while(|word| !word.starts_with(['|', '>', '<', '&']));
+            let parsed = Program::try_parse_from(["doggedly"].into_iter().chain(own.map(|w| &**w)));
+            assert!(parsed.is_ok(), "{call}: {parsed:?}");
+        }
+        command.get_subcommands().filter(|it| it.get_name() != "help").for_each(check_examples);
+    }
+
+    #[test]
+    fn every_command_has_examples_and_takes_them() {
+        let mut program = Program::command();
+        program.build();
+        check_examples(&program);
+    }
+}

@@ -37,7 +37,8 @@ fn exits_that_are_bad_from_the_start_cost_no_try_even_of_a_post() {
         folder.jobs(&target, 200);
         let run = folder.run(&format!("{LIST} -X POST"), 0);
         assert_eq!(run.summary["first_try"], 200, "{mode:?}");
-        assert!(run.summary["exits"]["healthy"].as_u64() <= Some(7), "{}", run.summary);
+        let healthy = run.summary["exits"]["healthy"].as_u64().unwrap();
+        assert!((1..=7).contains(&healthy), "{}", run.summary);
         let log = target.log();
         assert!(log.len() == 200 && log.iter().all(|seen| seen.header("via").is_some()));
     }
@@ -70,6 +71,17 @@ fn with_three_in_ten_exits_failing_midway_every_job_finishes() {
                     "{mode:?}, {scheme}: {}",
                     run.stderr
                 );
+                // A good exit is rightly benched if a busy machine made it time out.
+                let good = exits.iter().zip(three_in_ten(mode)).filter(|(_, new)| *new != mode);
+                let ports: Vec<_> =
+                    good.map(|(exit, _)| format!(":{}#", exit.address().port())).collect();
+                let stalled = folder.records("log.jsonl").iter().any(|record| {
+                    let proxy = record["proxy"].as_str().unwrap_or_default();
+                    record["elapsed_ms"].as_u64() > Some(3000)
+                        && ports.iter().any(|port| proxy.contains(port))
+                });
+                let healthy = run.summary["exits"]["healthy"].as_u64();
+                assert!(healthy >= Some(7) || stalled, "{}", run.summary);
             });
         }
     });
@@ -81,7 +93,6 @@ fn expiring_and_dead_exits_are_replaced_and_the_chains_stay_apart() {
         lifetime: Some(Duration::from_secs(4)),
         modes: three_in_ten(Mode::Dead),
         fails_every: Some(2),
-        ..Offer::default()
     };
     let (folder, provider, target) = (Folder::new(), Provider::start(offer), Server::with(slow()));
     folder.source(&provider, "per_request = 10\nhalt_rate = 1\n[policy]\nwait = '10ms'");

@@ -39,5 +39,6 @@ pub enum OpenError {
 }
 
 #[cfg(doctest)]
+#[allow(rustdoc::invalid_codeblock_attributes, reason = "`file=` is for scripts/examples.py")]
 #[doc = include_str!("../../../../docs/proxies.md")]
 struct Manual;

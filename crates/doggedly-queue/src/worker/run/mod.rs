@@ -30,7 +30,8 @@ use crate::error::StoreError;
 use crate::scheduler::{self, Action, Halt, LaneId, Limits, Scheduler};
 use crate::store::{Claim, Commit, Lane, News};
 
-pub(super) type Try = scheduler::Try<Ours>;
+/// Boxed, since it passes through several lists and futures.
+pub(super) type Try = Box<scheduler::Try<Ours>>;
 
 /// What does not change during a run.
 #[derive(Clone)]
@@ -131,9 +132,9 @@ impl<'a, H: Handler> Run<'a, H> {
                 // The slot stays taken, so that the scheduler soon has nothing more to send.
                 Action::Send(_) if self.stopping => {}
                 Action::Send(attempt) if self.shared_rate().is_some() => {
-                    self.unslotted.entry(attempt.job.lane).or_default().push(attempt);
+                    self.unslotted.entry(attempt.job.lane).or_default().push(attempt.into());
                 }
-                Action::Send(attempt) => self.to_ready.push((attempt, Tick::ZERO)),
+                Action::Send(attempt) => self.to_ready.push((attempt.into(), Tick::ZERO)),
                 Action::Fetch { lane, count, pick } => self.fetch(lane, count, pick, now),
                 Action::Fail(job, reason) => {
                     let kind = job.data.last_failure.as_ref().map(|failure| failure.0);

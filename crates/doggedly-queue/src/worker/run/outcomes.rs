@@ -16,7 +16,7 @@ impl<H: Handler> Run<'_, H> {
     pub fn ran(&mut self, attempt: Try, outcome: Outcome, note: H::Note, now: Tick) {
         match outcome {
             Outcome::Done { result, hints } => {
-                let Held { progress, data, .. } = self.scheduler.succeeded(attempt, &hints, now);
+                let Held { progress, data, .. } = self.scheduler.succeeded(*attempt, &hints, now);
                 let ended = Ended { attempt: progress.attempts, kind: None, fate: Fate::Done };
                 self.handler.ended(&data.job, Some(note), &ended);
                 let tally = &mut self.commit.tally;
@@ -31,7 +31,7 @@ impl<H: Handler> Run<'_, H> {
             }
             Outcome::Failed { failure, details, resume } => {
                 self.commit.tally.requests -= i64::from(failure.sent == Sent::No);
-                let mut judged = self.scheduler.failed(attempt, &failure, now);
+                let mut judged = self.scheduler.failed(*attempt, &failure, now);
                 let ours = &mut judged.job.data;
                 ours.last_failure = Some(Box::new((judged.kind, details)));
                 ours.job.resume = resume.or(ours.job.resume.take());
@@ -46,7 +46,7 @@ impl<H: Handler> Run<'_, H> {
     }
 
     fn moved(&mut self, attempt: Try, resume: Bytes, lane: String, hints: &Hints, now: Tick) {
-        let mut job = self.scheduler.moved(attempt, hints, now);
+        let mut job = self.scheduler.moved(*attempt, hints, now);
         job.data.job.resume = Some(resume);
         job.work = self.handler.work(&job.data.job);
         if lane == self.lanes.name(job.lane) {
@@ -112,7 +112,7 @@ impl<H: Handler> Run<'_, H> {
     /// Undoes a try that was written ahead but did not reach the upstream.
     pub(super) fn take_back(&mut self, attempt: Try, now: Tick) {
         self.commit.tally.requests -= 1;
-        let job = self.scheduler.unsent(attempt);
+        let job = self.scheduler.unsent(*attempt);
         self.keep(job, now);
     }
 

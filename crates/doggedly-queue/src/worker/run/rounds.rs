@@ -41,7 +41,7 @@ impl<H: Handler> Run<'_, H> {
                 true
             }
             _ => {
-                let job = self.scheduler.unsent(attempt);
+                let job = self.scheduler.unsent(*attempt);
                 self.scheduler.put_back(job, now);
                 false
             }

@@ -14,8 +14,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     assert_eq!(again.entries(), settings.entries());
     again.build().expect("what we write makes the same sense");
 
-    let own_cap = settings.kinds.get(&Kind::Server).and_then(|schedule| schedule.max_wait);
-    let cap = own_cap.or(settings.schedule.max_wait);
+    // A kind's own wait lifts a lower general cap.
+    let own = settings.kinds.get(&Kind::Server).copied().unwrap_or_default();
+    let general = settings.schedule.max_wait.map(|cap| cap.max(own.wait.unwrap_or_default()));
+    let cap = own.max_wait.or(general);
     let mut call = Call::new(&policy, None::<&Upstream>);
     let (began, mut rng) = (Tick(1), Rng::with_seed(0));
     let mut now = began;

@@ -87,6 +87,18 @@ fn starts_again_without_one() {
 }
 
 #[test]
+fn a_tag_from_the_second_of_the_last_change_counts_unless_it_is_made_of_that() {
+    let date = "Sun, 06 Nov 1994 08:49:37 GMT";
+    let fresh = |tag| whole(OLD, tag).header("last-modified", date).header("date", date);
+    let tag = "\"781e5e245d69b566\"";
+    let case = Case::new([fresh(tag).cut_after(4), rest(OLD, tag, 4), 304.into()]);
+    case.gives(OLD, &["", "4-"]).get("").ends(0, "unchanged");
+    for tag in ["\"2ebc98a1-a\"", "\"cyu8ipa\"", "\"10-784111777\""] {
+        Case::new([fresh(tag).cut_after(4), whole(NEW, tag)]).gives(NEW, &["", ""]);
+    }
+}
+
+#[test]
 fn a_200_replaces_and_is_never_appended() {
     Case::new([first_four(), whole(OLD, "\"1\"")]).gives(OLD, &["", "4-"]);
     Case::new([first_four(), whole("ab", "\"2\"")]).gives("ab", &["", "4-"]);

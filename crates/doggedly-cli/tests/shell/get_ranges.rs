@@ -85,6 +85,16 @@ fn nothing_is_split_against_the_flag_or_the_servers_word() {
 }
 
 #[test]
+fn nothing_is_split_that_may_change_again_under_its_tag() {
+    let (date, tag, next) = ("Sun, 06 Nov 1994 08:49:37 GMT", "\"2ebc98a1-c00000\"", content(2));
+    let case = Case::new(move |number, seen, reply| {
+        let reply = if number == 0 { reply.stall_after(1000) } else { serve(&next, tag, seen) };
+        reply.header("etag", tag).header("last-modified", date).header("date", date)
+    });
+    case.gives(2, "--read-timeout 2s");
+}
+
+#[test]
 fn connections_that_are_refused_or_misled_leave_the_work_to_the_first() {
     let other = content(2);
     for odd in [Reply::status(503), Reply::status(403), Reply::ok(other).header("etag", "\"2\"")] {

@@ -123,7 +123,7 @@ fn a_download_from_nginx_survives_cuts_and_kills() {
     let folder = Folder::new();
     folder.write("source", noise(1, SIZE));
     let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
-    let hash = &folder.sh("sha256sum source").stdout[..64];
+    let hash = &folder.sh("touch -t 202001010000 source; sha256sum source").stdout[..64];
     link.survive(&folder, &format!("doggedly get {}/source -o copy --sha256 {hash}", link.url))
         .ends(0, "going on from");
     assert!(folder.bytes("copy") == noise(1, SIZE));
@@ -138,10 +138,52 @@ fn a_file_that_changes_on_nginx_midway_is_not_mixed() {
     let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
     let get = format!("doggedly get {}/source -o copy", link.url);
     folder
-        .sh(&format!("touch -t 202001010000 source; {get} --wait 1h --deadline 1m"))
+        .sh(&format!("touch -t 202001010000 source; touch -t 202101010000 next; {get} --wait 1h --deadline 1m"))
         .ends(1, "are kept");
     folder.sh(&format!("mv next source; {get} $FAST")).ends(0, "no longer the same");
     assert!(folder.bytes("copy") == noise(2, 500_000));
+}
+
+/// Runs a command in the very second of `source`'s last change, and then changes that once more
+/// within the same second.
+fn race(folder: &Folder, size: usize, command: &str) {
+    folder.write("source", noise(1, size));
+    folder.write("next", noise(2, size));
+    let script = format!(
+        "rm -rf copy*; touch source; {command}; [ $(date +%s) = $(stat -c %Y source) ] || exit
+         touch -r source next; mv next source"
+    );
+    wait_until(|| folder.sh(&script).status == 0);
+}
+
+#[test]
+fn a_file_that_changes_on_nginx_in_the_second_of_its_download_is_fetched_again() {
+    let folder = Folder::new();
+    let (_nginx, link) = nginx(&folder, "root .;", u64::MAX);
+    let get = format!("doggedly get {}/source -o copy", link.url);
+    race(&folder, 1000, &get);
+    assert!(folder.bytes("copy") == noise(1, 1000));
+    folder
+        .sh(&format!("until [ $(date +%s) -gt $(stat -c %Y source) ]; do sleep 0.05; done; {get}"));
+    assert!(folder.bytes("copy") == noise(2, 1000));
+    folder.sh(&get).ends(0, "unchanged");
+}
+
+#[test]
+fn a_part_from_the_second_in_which_the_file_changes_on_nginx_is_not_continued() {
+    for (command, copy) in [
+        ("get $(cat url) -o copy", "copy"),
+        ("batch url -o copy.jsonl --save copy --save-as {name}.bin", "copy/source.bin"),
+    ] {
+        let folder = Folder::new();
+        let (_nginx, link) = nginx(&folder, "root .;", CUT_AFTER);
+        folder.write("url", format!("{}/source", link.url));
+        let cut = format!("doggedly {command} --wait 1h --deadline 1m; rm -f copy.jsonl*");
+        race(&folder, SIZE, &cut);
+        assert!(link.cuts.load(SeqCst) > 0);
+        folder.sh(&format!("doggedly {command} $PATIENT")).ends(0, "");
+        assert!(folder.bytes(copy) == noise(2, SIZE), "{command}");
+    }
 }
 
 fn tus_server(folder: &Folder) -> (Running, u16) {

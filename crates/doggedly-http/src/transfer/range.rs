@@ -1,6 +1,6 @@
 //! What a response's headers prove about how its bytes fit a file (RFC 9110, sections 13 to 15).
 
-use std::time::Duration;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_RANGE, DATE, ETAG, HeaderName, LAST_MODIFIED};
@@ -29,19 +29,45 @@ fn encoding(headers: &HeaderMap) -> &str {
     text(headers, &CONTENT_ENCODING).unwrap_or("identity")
 }
 
+fn time(headers: &HeaderMap, name: &HeaderName) -> Option<SystemTime> {
+    httpdate::parse_http_date(text(headers, name)?).ok()
+}
+
+/// Whether the second of the file's last change was over when it was served. If not, it may change
+/// again under the same date (section 8.8.2.2).
+fn is_settled(headers: &HeaderMap) -> bool {
+    let times = time(headers, &LAST_MODIFIED).zip(time(headers, &DATE));
+    times.is_some_and(|(modified, served)| modified < served)
+}
+
+/// The `ETag`, weak or strong, unless the file may change again under it.
+///
+/// nginx's is only the date and the size, and so no better than the date. It is known by spelling
+/// the date out, since a response that is made anew each time is never settled, whatever its tag.
+pub(super) fn tag(headers: &HeaderMap) -> Option<&str> {
+    let tag = text(headers, &ETAG).filter(|tag| !tag.is_empty())?;
+    let modified = time(headers, &LAST_MODIFIED).or_else(|| time(headers, &DATE));
+    let second = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    (is_settled(headers) || !second.is_some_and(|it| spells(tag, it.as_secs()))).then_some(tag)
+}
+
+/// Whether a tag holds this number: in hexadecimal as nginx's, in base 36 as older Caddy's, or in
+/// decimal.
+fn spells(tag: &str, number: u64) -> bool {
+    [16, 36, 10].into_iter().any(|radix| {
+        let digits = number.max(1).ilog(radix.into()) as usize + 1;
+        let pieces = (0..tag.len()).filter_map(|at| tag.get(at..at + digits));
+        pieces.map(|piece| u64::from_str_radix(piece, radix)).any(|it| it == Ok(number))
+    })
+}
+
 impl Version {
     /// The version of this response, if it has a strong validator.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let validator = if headers.contains_key(ETAG) {
-            let tag =
-                text(headers, &ETAG).filter(|tag| !tag.is_empty() && !tag.starts_with("W/"))?;
-            Validator::Etag(tag.to_owned())
+            Validator::Etag(tag(headers).filter(|tag| !tag.starts_with("W/"))?.to_owned())
         } else {
-            // A file written in the second it was served may change again under the same date.
-            let date = |name| httpdate::parse_http_date(text(headers, name)?).ok();
-            let age = date(&DATE)?.duration_since(date(&LAST_MODIFIED)?).ok()?;
-            let modified =
-                text(headers, &LAST_MODIFIED).filter(|_| age >= Duration::from_secs(1))?;
+            let modified = text(headers, &LAST_MODIFIED).filter(|_| is_settled(headers))?;
             Validator::LastModified(modified.to_owned())
         };
         Some(Self { validator, encoding: encoding(headers).to_owned() })

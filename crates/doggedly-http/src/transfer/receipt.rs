@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use doggedly_os::fs::{Stamp, get_attribute, set_attribute};
 use http::HeaderMap;
-use http::header::ETAG;
 use serde::{Deserialize, Serialize};
 
-use super::range::{Version, text};
+use super::range::{Version, tag};
 
 const ATTRIBUTE: &str = "user.doggedly";
 const MAX_BYTES: usize = 2048;
@@ -21,13 +20,13 @@ pub(super) struct Origin {
     /// The fingerprints of the URL that was asked for, and of the path that served it.
     pub url: String,
     pub served_by: String,
-    /// The `ETag`, even a weak one, or else a date that can be relied on.
+    /// The `ETag`, even a weak one, or else the date, if the next change would alter it.
     pub validator: Option<String>,
 }
 
 impl Origin {
     pub fn validator(headers: &HeaderMap) -> Option<String> {
-        let tag = text(headers, &ETAG).filter(|tag| !tag.is_empty()).map(String::from);
+        let tag = tag(headers).map(String::from);
         tag.or_else(|| Some(Version::of(headers)?.if_range().to_owned()))
     }
 

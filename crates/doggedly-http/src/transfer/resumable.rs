@@ -184,7 +184,9 @@ impl Resumable {
         if self.partial.written() > 0 {
             self.mark.restart(same.is_some());
             let why = match (before, same) {
-                (None, _) => "the server names no version of the file, so parts cannot be joined",
+                (None, _) => {
+                    "the server gave no proof of the file's version, so parts cannot be joined"
+                }
                 (_, Some(_)) => "the server does not send ranges",
                 (_, None) => "the file is no longer the same",
             };

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 use crate::attempt::{self, Lost};
 use crate::body::{Held, Replay};
 use crate::headers::{self, Wishes};
+use crate::location::OwnOrigin;
 use crate::queue::{Caller, Line};
 use crate::repeats::{self, Claim, Seen};
 use crate::reply::{self, Refusal};
@@ -35,6 +36,7 @@ impl Gateway {
         route: &Route,
         url: String,
         request: Request<Incoming>,
+        own_origin: &mut OwnOrigin,
     ) -> Result<Response<Held>, Refusal> {
         let (mut head, body) = request.into_parts();
         let wishes = headers::take_wishes(&mut head.headers)?;
@@ -46,7 +48,8 @@ impl Gateway {
         let mut body = self.read_request(body, wishes.is_grpc).await?;
         if self.queue.len() > 0 {
             // They are slices of the connection's buffer, and would keep all of it through a wait.
-            headers::copy_values(&mut head.headers);
+            head.headers.values_mut().for_each(headers::copy_value);
+            own_origin.copy_host();
             body.copy_if_small();
         }
 

@@ -105,12 +105,10 @@ pub(crate) fn text(value: &HeaderValue) -> &str {
     value.to_str().unwrap_or_default()
 }
 
-/// Gives each value memory of its own.
-pub(crate) fn copy_values(headers: &mut HeaderMap) {
-    for value in headers.values_mut() {
-        if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
-            copy.set_sensitive(value.is_sensitive());
-            *value = copy;
-        }
+/// Gives a value memory of its own.
+pub(crate) fn copy_value(value: &mut HeaderValue) {
+    if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
+        copy.set_sensitive(value.is_sensitive());
+        *value = copy;
     }
 }

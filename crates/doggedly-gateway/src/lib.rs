@@ -95,8 +95,8 @@ impl Gateway {
         let is_grpc = headers::is_grpc(request.headers());
         match self.admit(&mut request) {
             Ok((route, url)) => {
-                let own_origin = location::own_origin(&request);
-                self.forward(route, url, request).await.map(|mut response| {
+                let mut own_origin = location::OwnOrigin::of(&request);
+                self.forward(route, url, request, &mut own_origin).await.map(|mut response| {
                     location::rewrite(response.headers_mut(), route, &own_origin);
                     response
                 })

@@ -1,23 +1,46 @@
 //! Keeping a caller who follows a response's address on the gateway, as nginx's `proxy_redirect` does.
 
 use http::header::{HOST, LOCATION, REFRESH};
-use http::{HeaderMap, Request};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Request};
 use url::Url;
 
 use crate::Route;
-use crate::headers::text;
+use crate::headers::{copy_value, text};
 
-/// The scheme and the host by which the caller knows the gateway, or nothing.
-pub(crate) fn own_origin<B>(request: &Request<B>) -> String {
-    let headers = request.headers();
-    let host = headers.get(HOST).map(text).or(request.uri().authority().map(|it| it.as_str()));
-    let is_behind_tls = headers.get("x-forwarded-proto").is_some_and(|it| it == "https");
-    let scheme = if is_behind_tls { "https://" } else { "http://" };
-    host.filter(|host| !host.is_empty()).map(|host| [scheme, host].concat()).unwrap_or_default()
+/// How the caller knows the gateway. It is spelled out only for a response that has an address.
+pub(crate) struct OwnOrigin {
+    host: Option<HeaderValue>,
+    /// HTTP/2's form of that.
+    authority: Option<Authority>,
+    is_behind_tls: bool,
+}
+
+impl OwnOrigin {
+    pub fn of<B>(request: &Request<B>) -> Self {
+        let headers = request.headers();
+        Self {
+            host: headers.get(HOST).cloned(),
+            authority: request.uri().authority().cloned(),
+            is_behind_tls: headers.get("x-forwarded-proto").is_some_and(|it| it == "https"),
+        }
+    }
+
+    /// Lets go of the connection's buffer.
+    pub fn copy_host(&mut self) {
+        self.host.iter_mut().for_each(copy_value);
+    }
+
+    /// The scheme and the host, or nothing.
+    fn spelled(&self) -> String {
+        let host = self.host.as_ref().map(text).or(self.authority.as_ref().map(Authority::as_str));
+        let scheme = if self.is_behind_tls { "https://" } else { "http://" };
+        host.filter(|host| !host.is_empty()).map(|host| [scheme, host].concat()).unwrap_or_default()
+    }
 }
 
 /// Gives the addresses that lie within the route's upstream their place on the gateway.
-pub(crate) fn rewrite(headers: &mut HeaderMap, route: &Route, own_origin: &str) {
+pub(crate) fn rewrite(headers: &mut HeaderMap, route: &Route, own_origin: &OwnOrigin) {
     for name in [LOCATION, REFRESH] {
         let Some(value) = headers.get_mut(&name) else { continue };
         let whole = String::from_utf8_lossy(value.as_bytes());
@@ -29,8 +52,8 @@ pub(crate) fn rewrite(headers: &mut HeaderMap, route: &Route, own_origin: &str) 
             && let Some(target) = route.target(address)
         {
             let is_path = address.starts_with('/') && !address.starts_with("//");
-            let origin = if is_path { "" } else { own_origin };
-            if let Ok(rewritten) = [delay, origin, &target].concat().try_into() {
+            let origin = if is_path { String::new() } else { own_origin.spelled() };
+            if let Ok(rewritten) = [delay, &origin, &target].concat().try_into() {
                 *value = rewritten;
             }
         }

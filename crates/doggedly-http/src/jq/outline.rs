@@ -1,9 +1,8 @@
 //! What an expression spells out, wherever in it that stands.
 
-use jaq_core::load::lex::StrPart;
 use jaq_core::path::Part;
 
-use super::syntax::Term;
+use super::syntax::{Term, children, first_member, plain};
 
 /// It tells what the user had in mind, and not what the expression can reach.
 #[derive(Default)]
@@ -33,73 +32,29 @@ impl Outline {
         self.constants.contains(&member)
     }
 
-    fn add_all<'t>(&mut self, terms: impl IntoIterator<Item = &'t Term>) {
-        terms.into_iter().for_each(|term| self.add(term));
-    }
-
     fn add(&mut self, term: &Term) {
-        match term {
-            Term::Id | Term::Recurse | Term::Num(_) | Term::Break(_) | Term::Var(_) => {}
-            Term::Str(_, parts) => self.add_all(parts.iter().filter_map(|part| match part {
-                StrPart::Term(term) => Some(term),
-                _ => None,
-            })),
-            Term::Arr(items) => self.add_all(items.as_deref()),
-            Term::Obj(members) => {
-                for (key, value) in members {
-                    match value {
-                        None => self.starts.extend(plain(key)),
-                        Some(value) if is_literal(value) => self.constants.extend(plain(key)),
-                        Some(_) => {}
-                    }
-                    self.add_all([key].into_iter().chain(value));
-                }
-            }
-            Term::Neg(term) | Term::Label(_, term) => self.add(term),
-            Term::BinOp(left, _, right) => self.add_all([&**left, right]),
-            Term::Fold(_, source, _, terms) => self.add_all(terms.iter().chain([&**source])),
-            Term::TryCatch(tried, caught) => {
-                self.add_all(caught.as_deref().into_iter().chain([&**tried]))
-            }
-            Term::IfThenElse(branches, last) => {
-                self.add_all(
-                    branches.iter().flat_map(|(test, then)| [test, then]).chain(last.as_deref()),
-                );
-            }
-            Term::Def(definitions, term) => {
-                self.add_all(definitions.iter().map(|it| &it.body).chain([&**term]));
-            }
-            Term::Call(_, arguments) => self.add_all(arguments),
-            Term::Path(start, path) => {
-                if let (Term::Id, Some((Part::Index(name), _))) = (&**start, path.0.first()) {
-                    self.starts.extend(plain(name));
-                }
-                self.add(start);
-                for (part, _) in &path.0 {
-                    match part {
-                        Part::Index(index) => self.add(index),
-                        Part::Range(None, None) => self.iterates = true,
-                        Part::Range(from, to) => self.add_all(from.iter().chain(to)),
-                    }
+        self.starts.extend(first_member(term));
+        if let Term::Path(_, path) = term {
+            self.iterates |= path.0.iter().any(|(part, _)| matches!(part, Part::Range(None, None)));
+        } else if let Term::Obj(members) = term {
+            for (key, value) in members {
+                match value {
+                    None => self.starts.extend(plain(key)),
+                    Some(value) if is_literal(value) => self.constants.extend(plain(key)),
+                    Some(_) => {}
                 }
             }
         }
+        children(term).into_iter().for_each(|term| self.add(term));
     }
-}
-
-fn plain(name: &Term) -> Option<&'static str> {
-    let Term::Str(None, parts) = name else { return None };
-    let [StrPart::Str(name)] = parts[..] else { return None };
-    Some(name)
 }
 
 fn is_literal(term: &Term) -> bool {
     match term {
-        Term::Num(_) | Term::Arr(None) => true,
-        Term::Neg(term) | Term::Arr(Some(term)) => is_literal(term),
-        Term::BinOp(left, _, right) => is_literal(left) && is_literal(right),
+        Term::Num(_) | Term::Neg(_) | Term::Arr(_) | Term::BinOp(..) | Term::Str(..) => {
+            children(term).into_iter().all(is_literal)
+        }
         Term::Obj(members) => members.iter().all(|it| it.1.as_ref().is_some_and(is_literal)),
-        Term::Str(_, parts) => !parts.iter().any(|part| matches!(part, StrPart::Term(_))),
         Term::Call(name, _) => matches!(*name, "true" | "false" | "null"),
         _ => false,
     }

@@ -1,5 +1,7 @@
 //! Parsing an expression, and finding what it looks at.
 
+use std::iter::once;
+
 use jaq_core::load::lex::{Lexer, StrPart};
 use jaq_core::load::parse::{BinaryOp, Parser};
 use jaq_core::path::Part;
@@ -17,46 +19,71 @@ pub(super) fn parse(source: &'static str) -> Result<Term, String> {
     term.map_err(|errors| mistake(errors[0].0.as_str(), errors[0].1.map_or("", |it| it.as_str())))
 }
 
-/// Gathers the members of its input that a term names. False if it may look at others too.
-pub(super) fn find_members(term: &Term, found: &mut Vec<&'static str>) -> bool {
-    let mut all = |mut terms: &mut dyn Iterator<Item = &Term>| {
-        Iterator::all(&mut terms, |term| find_members(term, found))
-    };
+/// The terms that a term is made of, in the order of the source. Patterns are left out.
+pub(super) fn children(term: &Term) -> Vec<&Term> {
     match term {
-        Term::Num(_) | Term::Arr(None) => true,
-        Term::Call(name, arguments) => {
-            arguments.is_empty() && matches!(*name, "true" | "false" | "null" | "empty")
+        Term::Id | Term::Recurse | Term::Num(_) | Term::Break(_) | Term::Var(_) => Vec::new(),
+        Term::Str(_, parts) => Vec::from_iter(parts.iter().filter_map(|part| match part {
+            StrPart::Term(term) => Some(term),
+            _ => None,
+        })),
+        Term::Arr(items) => Vec::from_iter(items.as_deref()),
+        Term::Obj(members) => {
+            members.iter().flat_map(|(key, value)| once(key).chain(value)).collect()
         }
-        Term::Str(None, parts) => !parts.iter().any(|part| matches!(part, StrPart::Term(_))),
-        // What follows a pipe or `catch` has another input.
-        Term::BinOp(first, BinaryOp::Pipe(None), _)
-        | Term::TryCatch(first, _)
-        | Term::Arr(Some(first))
-        | Term::Neg(first) => find_members(first, found),
-        Term::BinOp(
-            left,
-            BinaryOp::Comma
-            | BinaryOp::Alt
-            | BinaryOp::Or
-            | BinaryOp::And
-            | BinaryOp::Math(_)
-            | BinaryOp::Cmp(_),
-            right,
-        ) => all(&mut [&**left, right].into_iter()),
+        Term::Neg(term) | Term::Label(_, term) => vec![term],
+        Term::BinOp(left, _, right) => vec![left, right],
+        Term::Fold(_, source, _, terms) => once(&**source).chain(terms).collect(),
+        Term::TryCatch(tried, caught) => once(&**tried).chain(caught.as_deref()).collect(),
+        Term::IfThenElse(arms, last) => {
+            arms.iter().flat_map(|(test, then)| [test, then]).chain(last.as_deref()).collect()
+        }
+        Term::Def(defined, term) => defined.iter().map(|it| &it.body).chain([&**term]).collect(),
+        Term::Call(_, arguments) => Vec::from_iter(arguments),
         Term::Path(start, path) => {
-            let mut indices = path.0.iter().flat_map(|(part, _)| match part {
+            let indices = path.0.iter().flat_map(|(part, _)| match part {
                 Part::Index(index) => [Some(index), None],
                 Part::Range(from, to) => [from.as_ref(), to.as_ref()],
             });
-            all(&mut indices.by_ref().flatten())
-                && match (&**start, path.0.first()) {
-                    (Term::Id, Some((Part::Index(Term::Str(None, name)), _))) => {
-                        let [StrPart::Str(name)] = name[..] else { return false };
-                        found.push(name);
-                        true
-                    }
-                    _ => find_members(start, found),
-                }
+            once(&**start).chain(indices.flatten()).collect()
+        }
+    }
+}
+
+/// A string that has no escape and no interpolation.
+pub(super) fn plain(name: &Term) -> Option<&'static str> {
+    let Term::Str(None, parts) = name else { return None };
+    let [StrPart::Str(name)] = parts[..] else { return None };
+    Some(name)
+}
+
+/// The member of its input that a path starts with, as `json` in `.json.next`.
+pub(super) fn first_member(term: &Term) -> Option<&'static str> {
+    let Term::Path(start, path) = term else { return None };
+    let (Term::Id, (Part::Index(name), _)) = (&**start, path.0.first()?) else { return None };
+    plain(name)
+}
+
+/// Gathers the members of its input that a term names. False if it may look at others too.
+pub(super) fn find_members(term: &Term, found: &mut Vec<&'static str>) -> bool {
+    use BinaryOp::{Alt, And, Cmp, Comma, Math, Or, Pipe};
+    let member = first_member(term);
+    found.extend(member);
+    match term {
+        Term::Call(name, arguments) => {
+            arguments.is_empty() && matches!(*name, "true" | "false" | "null" | "empty")
+        }
+        // What follows a pipe or `catch` has another input.
+        Term::BinOp(first, Pipe(None), _) | Term::TryCatch(first, _) => find_members(first, found),
+        Term::BinOp(_, Comma | Alt | Or | And | Math(_) | Cmp(_), _)
+        | Term::Num(_)
+        | Term::Neg(_)
+        | Term::Arr(_)
+        | Term::Str(None, _)
+        | Term::Path(..) => {
+            // The `.` before a member looks at no other.
+            let mut rest = children(term).into_iter().skip(member.is_some().into());
+            rest.all(|term| find_members(term, found))
         }
         _ => false,
     }

@@ -137,28 +137,39 @@ impl Redactor {
 
     /// Text with only the known values hidden: for data, where a guess would damage it.
     pub fn known<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        self.known_where(text, |_, _| true)
+        mask(text, text.len(), self.known_where(text.as_bytes(), |_, _| true))
     }
 
     /// The same for a result. A secret that is a plain word stays within a longer word, and
     /// wherever it stands if it `is_data`.
     #[doc(hidden)]
     pub fn echoes<'a>(&self, text: &'a str, is_data: impl Fn(&str) -> bool) -> Cow<'a, str> {
-        self.known_where(text, |text, span| {
+        mask(text, text.len(), self.find_echoes(text.as_bytes(), is_data))
+    }
+
+    /// Where [`echoes`](Self::echoes) would hide something, in no order. The places may overlap.
+    #[doc(hidden)]
+    pub fn find_echoes(&self, data: &[u8], is_data: impl Fn(&str) -> bool) -> Vec<Range<usize>> {
+        self.known_where(data, |text, span| {
             let word = self.known.word(&text[span.clone()]);
             word.is_none_or(|word| known::stands_alone(text, span) && !is_data(word))
         })
     }
 
-    fn known_where<'a>(&self, text: &'a str, hides: impl Fn(&[u8], &Span) -> bool) -> Cow<'a, str> {
+    fn known_where(&self, text: &[u8], hides: impl Fn(&[u8], &Span) -> bool) -> Vec<Span> {
         if self.known.is_empty() {
-            return Cow::Borrowed(text);
+            return Vec::new();
         }
-        let spans = through_escapes(text.as_bytes(), LAYERS, &|text, spans| {
+        through_escapes(text, LAYERS, &|text, spans| {
             self.known.find(text, spans);
             spans.retain(|span| hides(text, span));
-        });
-        mask(text, text.len(), spans)
+        })
+    }
+
+    /// How far a known secret may reach from its start, with every byte escaped. 0 if there is none.
+    #[doc(hidden)]
+    pub fn reach(&self) -> usize {
+        16 * self.known.longest()
     }
 
     /// A quick look at bulk data, to spare most of it the search that [`known`](Self::known) makes.
@@ -174,7 +185,7 @@ impl Redactor {
     /// Secrets are found before the cut is made, so none is left half shown.
     pub fn excerpt(&self, body: &[u8], limit: usize) -> String {
         // Room for the rest of a secret that starts before the cut, with every byte escaped.
-        let window = limit.saturating_add(4096 + 16 * self.known.longest());
+        let window = limit.saturating_add(4096 + self.reach());
         let text = String::from_utf8_lossy(&body[..body.len().min(window)]);
         let cut = text.floor_char_boundary(limit);
         let shown = mask(&text, cut, self.spans(&text, Syntax::Prose));

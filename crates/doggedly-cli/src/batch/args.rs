@@ -152,7 +152,7 @@ pub struct JobArgs {
     #[arg(long, value_name = "CHARACTER", value_parser = delimiter)]
     delimiter: Option<u8>,
 
-    /// Leave known credentials in the results, where they would become ***
+    /// Leave known credentials in the results and saved files, where they would become ***
     #[arg(long)]
     pub no_mask: bool,
 

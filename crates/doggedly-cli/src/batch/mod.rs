@@ -173,7 +173,7 @@ pub fn run(args: Args, arguments: &[OsString]) -> anyhow::Result<u8> {
     }
     if let files @ 1.. = sender.private_files() {
         say(&format!(
-            "a credential is echoed in {}, left as it came but readable only by you",
+            "a credential stays in {} that a mask might damage, readable only by you",
             common::words::count(files, "saved file")
         ));
     }

@@ -22,6 +22,7 @@ mod repair;
 mod repeats;
 mod resuming;
 mod rules;
+mod saved_secrets;
 mod scenarios;
 mod secrets;
 mod sending;

@@ -114,14 +114,3 @@ fn a_job_that_is_redone_for_what_its_file_holds_replaces_that_and_no_other() {
     std::fs::remove_file(workspace.path("out/own.html")).unwrap();
     workspace.run(&export).exits(1).says("cannot read its body");
 }
-
-#[test]
-fn a_file_that_echoes_a_credential_is_for_its_owner_and_is_told_of() {
-    use std::os::unix::fs::PermissionsExt;
-    let server = Server::start();
-    let workspace = Workspace::with_urls([server.script("/a.txt", [Reply::ok("k3y-0123456789")])]);
-    let batch = "in.txt -H 'X-Api-Key: k3y-0123456789' --save out --save-as '{name}'";
-    workspace.batch(batch).exits(0).says("echoed in 1 saved file");
-    assert_eq!(workspace.read("out/a.txt"), "k3y-0123456789");
-    assert_eq!(workspace.path("out/a.txt").metadata().unwrap().permissions().mode() & 0o77, 0);
-}

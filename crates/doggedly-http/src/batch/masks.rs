@@ -10,6 +10,7 @@ use http::header::COOKIE;
 use percent_encoding::percent_decode_str;
 use serde_json::value::RawValue;
 
+use super::sieve::Sieve;
 use super::step::Step;
 use crate::input::{Members, Plan, Row, credentials, leads_to, quoted, same_name, unquoted};
 
@@ -20,6 +21,8 @@ pub(super) const SHORTEST: usize = 8;
 pub struct Masks {
     /// The values that the plan has.
     planned: Vec<String>,
+    /// Those, and the ones that it was last told.
+    shared: RefCell<Vec<String>>,
     flags: RefCell<Redactor>,
     /// With those of the last job whose own were echoed, since the next one often has the same.
     last: RefCell<(Vec<String>, Redactor)>,
@@ -35,6 +38,7 @@ impl Masks {
         Self {
             last: RefCell::new((Vec::new(), flags.clone())),
             flags: flags.into(),
+            shared: secrets.clone().into(),
             planned: secrets,
             is_off: false,
         }
@@ -48,7 +52,9 @@ impl Masks {
 
     /// Knows these too, in place of those that it was last told.
     pub(super) fn know(&self, others: &[String]) {
-        let flags = with_secrets(&Redactor::new(), &[&self.planned[..], others].concat());
+        let shared = [&self.planned[..], others].concat();
+        let flags = with_secrets(&Redactor::new(), &shared);
+        self.shared.replace(shared);
         self.last.replace((Vec::new(), flags.clone()));
         self.flags.replace(flags);
     }
@@ -153,15 +159,16 @@ impl<'a> Masking<'a> {
         Some(last.1.clone())
     }
 
+    /// A word of the user's own row is no echo, unless the row gives it as a credential.
+    fn is_data(&self, word: &str) -> bool {
+        let mut words = self.input.split(|byte| !byte.is_ascii_alphanumeric());
+        words.any(|it| it.eq_ignore_ascii_case(word.as_bytes()))
+            && !self.secrets.iter().any(|it| it.eq_ignore_ascii_case(word))
+    }
+
     /// The text with the job's credentials masked, if it has any.
     pub fn text(&self, text: &str) -> Option<String> {
-        // A word of the user's own row is no echo, unless the row gives it as a credential.
-        let is_data = |word: &str| {
-            let mut words = self.input.split(|byte| !byte.is_ascii_alphanumeric());
-            words.any(|it| it.eq_ignore_ascii_case(word.as_bytes()))
-                && !self.secrets.iter().any(|it| it.eq_ignore_ascii_case(word))
-        };
-        match self.redactor_for(text.as_bytes())?.echoes(text, is_data) {
+        match self.redactor_for(text.as_bytes())?.echoes(text, |word| self.is_data(word)) {
             Cow::Borrowed(_) => None,
             Cow::Owned(masked) => Some(self.noted(masked)),
         }
@@ -180,7 +187,21 @@ impl<'a> Masking<'a> {
 
     /// Whether a body holds any of them.
     pub fn finds_any(&self, body: &[u8]) -> bool {
-        self.bytes(body).is_some_and(|masked| masked != body)
+        let redactor = self.redactor_for(body);
+        redactor.is_some_and(|it| !it.find_echoes(body, |word| self.is_data(word)).is_empty())
+    }
+
+    /// Something to look for their traces in a body as it arrives.
+    pub fn into_sieve(self) -> Sieve {
+        match self.masks.is_off {
+            true => Sieve::default(),
+            false => Sieve::new(self.masks.flags.borrow().clone(), self.traces),
+        }
+    }
+
+    /// All that it knows.
+    pub fn credentials(&self) -> Vec<String> {
+        [&self.masks.shared.borrow()[..], &self.secrets].concat()
     }
 
     /// The URL without its login and its credentials. A variable's name is no secret.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::{mem, thread};
 
-use doggedly_os::fs::{get_attribute, make_owner_only, set_attribute};
+use doggedly_os::fs::{FileExt, get_attribute, make_owner_only, set_attribute};
 use doggedly_queue::{Batch, Order, StoreError};
 use http::HeaderMap;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
@@ -38,7 +38,7 @@ pub struct SaveDir {
     tasks: mpsc::Sender<Task>,
     /// The bytes that have come in for its files, for the progress bar.
     pub(super) received: AtomicU64,
-    /// How many files were found to hold a credential.
+    /// How many files were left with a credential in them.
     pub(super) private: AtomicU64,
 }
 
@@ -164,6 +164,13 @@ impl Saving<'_> {
             file.take(length).read_to_end(&mut bytes).map(|_| bytes)
         };
         self.directory.on_disk(read).await
+    }
+
+    /// Replaces bytes that have been [read](Self::read).
+    pub async fn overwrite(&self, offset: u64, bytes: Vec<u8>) -> io::Result<()> {
+        let path = unfinished(&self.directory.path, &self.stem);
+        let write = move || File::options().write(true).open(path)?.write_all_at(&bytes, offset);
+        self.directory.on_disk(write).await
     }
 
     /// Takes the [unfinished](SaveDir::unfinished) file that is there for the body.

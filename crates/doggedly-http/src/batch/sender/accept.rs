@@ -18,6 +18,7 @@ use crate::batch::judging::Rejection;
 use crate::batch::record::Note;
 use crate::batch::result::{self, Content, Facts, TELLING_BYTES};
 use crate::batch::save::Saving;
+use crate::batch::saved_echoes::Echoes;
 use crate::batch::send_error::{Failed, SendError};
 use crate::batch::step::Step;
 use crate::batch::{disguised, expect, kept};
@@ -64,6 +65,8 @@ impl Sender<'_> {
             Exchange::ERROR_BODY as u64
         };
         let downloaded = download.as_ref().and_then(|download| download.length);
+        let mut sieve =
+            file.as_ref().map(|_| masks.of(plan, step).into_sieve()).unwrap_or_default();
         let (mut received, mut held) = (downloaded.unwrap_or(0), 0);
         while downloaded.is_none()
             && announced.max(received) <= limit
@@ -74,6 +77,7 @@ impl Sender<'_> {
                 held += piece.len() as u64;
             }
             if let Some(file) = &mut file {
+                sieve.pass(&piece);
                 file.write(&piece).await.map_err(SendError::Disk)?;
             }
             received += piece.len() as u64;
@@ -183,13 +187,24 @@ impl Sender<'_> {
                 let names = name.render(&step.row, id, &step.request.url).unwrap_or_default();
                 file.name(names, &self.settings.salt);
             }
-            file.is_private = masking.finds_any(&body);
+            let is_clean =
+                sieve.clears(received) || download.as_ref().is_some_and(|it| it.is_clean);
+            // A part is searched where it is, so that it is still there after a kill or a timeout.
+            let mut echoes = None;
+            if !is_clean {
+                let part = download.as_ref().and_then(|download| download.whole_part());
+                let search = Echoes::find((&mut file, part), received, headers, &masking);
+                echoes = Some(Box::pin(search).await.map_err(SendError::Disk)?);
+            }
             if let Some(download) = download.filter(|download| download.has_part()) {
                 Box::pin(download.finish(&mut file)).await?;
             }
+            // What rules saw masked may stay in the file.
+            masking.masked.set(match echoes {
+                Some(echoes) => Box::pin(echoes.hide(&mut file)).await.map_err(SendError::Disk)?,
+                None => false,
+            });
             let path = file.keep(step.url(), headers).await.map_err(SendError::Disk)?;
-            // What was masked in the body is not masked in its file.
-            masking.masked.set(false);
             let content = Content::File(path, received);
             let saved = result::line(facts, judging.kept_headers(headers), &content, &masking);
             let saved = line.insert(saved);

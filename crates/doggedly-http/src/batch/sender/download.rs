@@ -16,6 +16,7 @@ use super::accept::JUDGED_BYTES;
 use crate::batch::record::Note;
 use crate::batch::save::{SaveDir, Saving};
 use crate::batch::send_error::{Failed, SendError};
+use crate::batch::sieve::Sieve;
 use crate::batch::step::Step;
 use crate::client::Body;
 use crate::driver::Fault;
@@ -42,6 +43,8 @@ pub(super) struct Download<'a> {
     part: Option<Resumable>,
     /// The file's length, once the part is whole. The response has no more body then.
     pub length: Option<u64>,
+    /// The whole part is known to hold no credential.
+    pub is_clean: bool,
 }
 
 impl Download<'_> {
@@ -83,7 +86,8 @@ impl Sender<'_> {
         {
             return Ok(None);
         }
-        let mut download = Box::new(Download { directory, part: None, length: None });
+        let mut download =
+            Box::new(Download { directory, part: None, length: None, is_clean: false });
         // After a first attempt, another worker may have left one.
         if (self.parts.may_exist.get() || attempt.number > 1)
             && let path = directory.unfinished(attempt.job.id())
@@ -127,9 +131,10 @@ impl Sender<'_> {
         let Some(part) = &mut download.part else { return Ok(None) };
         self.parts.may_exist.set(true);
         part.mark = marks.borrow_mut().remove(job.id()).unwrap_or_default();
-        let error = match receive(part, download.directory, step, response).await {
+        let mut sieve = self.settings.masks.of(self.settings.plan, step).into_sieve();
+        let error = match receive(part, download.directory, &mut sieve, step, response).await {
             Ok(length) => {
-                download.length = Some(length);
+                (download.length, download.is_clean) = (Some(length), sieve.clears(length));
                 *response.status_mut() = StatusCode::OK;
                 return Ok(None);
             }
@@ -165,6 +170,7 @@ impl Sender<'_> {
 async fn receive(
     part: &mut Resumable,
     directory: &SaveDir,
+    sieve: &mut Sieve,
     step: &Step<'_>,
     response: &mut Response<Body>,
 ) -> Result<u64, SendError> {
@@ -176,6 +182,7 @@ async fn receive(
     let span = part.fit(&head, &|_| ())?;
     while let Some(chunk) = response.body_mut().chunk().await? {
         part.append(&chunk, span)?;
+        sieve.pass(&chunk);
         directory.count(chunk.len());
     }
     let short = || Fault::new(Kind::Connection, "the server sent less than was asked for").into();

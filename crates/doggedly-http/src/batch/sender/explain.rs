@@ -34,7 +34,7 @@ impl Sender<'_> {
         Some(self.settings.save.as_ref()?.received.load(Relaxed))
     }
 
-    /// How many files of this run were found to hold a credential.
+    /// How many files of this run were left with a credential in them.
     pub fn private_files(&self) -> u64 {
         self.settings.save.as_ref().map_or(0, |save| save.private.load(Relaxed))
     }

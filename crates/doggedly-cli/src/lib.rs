@@ -14,6 +14,7 @@ mod export;
 mod failed;
 mod figures;
 mod get;
+mod helper;
 mod limits;
 mod manual;
 mod proxies;
@@ -111,6 +112,10 @@ enum Command {
 /// under an interpreter the path of that.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
+    helper::remember(&arguments);
+    if let Some(status) = run::hook::serve(&arguments) {
+        return status;
+    }
     if evaluator::serve_or_offer(&arguments) {
         return exit::DONE;
     }

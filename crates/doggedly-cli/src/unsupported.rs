@@ -16,3 +16,14 @@ pub struct Args {
 pub fn run(_: Args) -> anyhow::Result<u8> {
     anyhow::bail!(WHY)
 }
+
+/// Hooks run without a supervisor.
+pub mod hook {
+    pub fn supervisor(_: &str) -> Option<std::process::Command> {
+        None
+    }
+
+    pub fn serve(_: &[std::ffi::OsString]) -> Option<u8> {
+        None
+    }
+}

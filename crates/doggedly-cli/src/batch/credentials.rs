@@ -6,9 +6,11 @@ use anyhow::{Context, bail};
 use doggedly_http::batch::{Credentials, Token};
 use doggedly_http::client::{AwsSigner, Jar, Tls, Variables, headers, text};
 use doggedly_http::input::{Flags, Plan};
+use futures_util::FutureExt;
 use http::header::AUTHORIZATION;
 
 use crate::common::AuthHostArgs;
+use crate::common::hooks;
 use crate::common::progress::say;
 
 #[derive(Debug, clap::Args)]
@@ -79,7 +81,8 @@ impl CredentialArgs {
             let signer = AwsSigner::load(service, region, tls).await;
             credentials.signer = Some(signer.context("--aws-sigv4")?);
         }
-        if let Some(command) = &self.token_cmd {
+        if let Some(line) = self.token_cmd.clone() {
+            let command = Box::new(move || hooks::output(line.clone()).boxed_local());
             credentials.token = Some(Token::fetch(command, say).await?);
         }
         Ok(credentials)

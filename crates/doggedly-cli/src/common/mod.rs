@@ -3,6 +3,7 @@
 pub mod config;
 pub mod exit;
 pub mod files;
+pub mod hooks;
 mod http;
 pub mod metrics;
 mod outputs;

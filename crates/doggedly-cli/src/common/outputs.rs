@@ -3,13 +3,13 @@
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Context;
 use doggedly_http::client::Log;
 use serde::Serialize;
 
+use super::hooks;
 use super::progress::say;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -92,20 +92,12 @@ fn cannot_write(path: &Path) -> String {
 }
 
 fn run_hook(command: &str, summary: &[u8]) {
-    if let Err(error) = run_with_input(command, summary) {
-        say(&format!("the --on-halt command failed: {error}"));
-    }
-}
-
-fn run_with_input(command: &str, summary: &[u8]) -> io::Result<()> {
-    // Stdout is for data, so whatever the hook prints goes to stderr.
-    let mut hook =
-        doggedly_os::process::shell(command).stdin(Stdio::piped()).stdout(io::stderr()).spawn()?;
-    if let Some(mut stdin) = hook.stdin.take() {
-        quiet_if_closed(stdin.write_all(summary))?;
-    }
-    let status = hook.wait()?;
-    if status.success() { Ok(()) } else { Err(io::Error::other(status.to_string())) }
+    let why = match hooks::feed(command, summary) {
+        Ok(status) if status.success() => return,
+        Ok(status) => status.to_string(),
+        Err(error) => error.to_string(),
+    };
+    say(&format!("the --on-halt command failed: {why}"));
 }
 
 /// A reader that has seen enough, as `head` does, is no error.

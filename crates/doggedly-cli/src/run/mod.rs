@@ -4,6 +4,7 @@
 
 mod args;
 mod attempts;
+pub(crate) mod hook;
 pub(crate) mod input;
 mod messages;
 mod output;

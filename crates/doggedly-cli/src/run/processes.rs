@@ -88,9 +88,19 @@ pub struct Processes {
 
 impl Supervisor {
     pub fn new(timed: bool, kill_after: Duration) -> io::Result<Self> {
+        let shares_group = |has_terminal| has_terminal && (!timed || commands::lists_children());
+        Self::with(shares_group, kill_after)
+    }
+
+    /// Keeps a try in our group wherever that can be, so that it gets all that is sent to that.
+    pub fn within_our_group(kill_after: Duration) -> io::Result<Self> {
+        Self::with(|has_terminal| has_terminal || commands::lists_children(), kill_after)
+    }
+
+    fn with(shares_group: impl FnOnce(bool) -> bool, kill_after: Duration) -> io::Result<Self> {
         commands::adopt_orphans();
         let has_terminal = std::fs::File::open("/dev/tty").is_ok();
-        let shares_group = has_terminal && (!timed || commands::lists_children());
+        let shares_group = shares_group(has_terminal);
         Ok(Self {
             signals: Signals::watch(has_terminal)?,
             shares_group,
@@ -113,13 +123,18 @@ impl Supervisor {
 
     /// Waits for the command itself. If the time runs out, ends all its processes.
     pub fn wait(&mut self, processes: &mut Processes, limit: Option<Duration>) -> Ending {
-        let started = Instant::now();
+        let (started, limit) = (Instant::now(), limit.unwrap_or(Duration::MAX));
+        self.wait_while(processes, || limit.saturating_sub(started.elapsed()))
+    }
+
+    /// The same, asking how much time is `left` whenever that much has passed.
+    pub fn wait_while(&mut self, processes: &mut Processes, left: impl Fn() -> Duration) -> Ending {
         let mut passed_on = Vec::new();
         let ending = loop {
             if let Some(ending) = processes.ending {
                 break ending;
             }
-            let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(started.elapsed()));
+            let left = left();
             if left.is_zero() {
                 self.terminate(processes);
                 break Ending::TimedOut;

@@ -7,6 +7,8 @@ mod get;
 mod get_names;
 mod get_ranges;
 mod help;
+#[cfg(target_os = "linux")]
+mod hooks;
 mod put;
 mod put_s3;
 mod real_servers;

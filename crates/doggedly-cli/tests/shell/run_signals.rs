@@ -95,7 +95,7 @@ fn killing_the_wrapper_kills_the_command() {
 
 /// A script in the foreground of a terminal of its own.
 #[cfg(target_os = "linux")]
-struct Terminal {
+pub struct Terminal {
     keyboard: File,
     screen: String,
     child: Child,
@@ -103,7 +103,7 @@ struct Terminal {
 
 #[cfg(target_os = "linux")]
 impl Terminal {
-    fn open(folder: &Folder, script: &str) -> Self {
+    pub fn open(folder: &Folder, script: &str) -> Self {
         folder.write("session", script);
         let pty = nix::pty::openpty(None, None).unwrap();
         let side = || pty.slave.try_clone().unwrap();
@@ -112,7 +112,7 @@ impl Terminal {
         Self { keyboard: pty.master.into(), screen: String::new(), child }
     }
 
-    fn answer(&mut self, prompt: &str, keys: &str) {
+    pub fn answer(&mut self, prompt: &str, keys: &str) {
         while !self.screen.contains(prompt) {
             let mut buffer = [0; 1024];
             let count = self
@@ -124,7 +124,7 @@ impl Terminal {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
-    fn status(mut self) -> Option<i32> {
+    pub fn status(mut self) -> Option<i32> {
         self.child.wait().unwrap().code()
     }
 }

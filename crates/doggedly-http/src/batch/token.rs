@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::pin::pin;
-use std::process::Stdio;
+use std::process::Output;
 use std::time::{Duration, Instant};
 
+use futures_util::future::LocalBoxFuture;
 use http::HeaderValue;
-use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
@@ -22,6 +23,9 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
 /// So many of the last tokens are masked. Responses to older ones have long arrived.
 const REMEMBERED: usize = 8;
 
+/// Starts the command, which ends when its future is dropped.
+type Command = Box<dyn Fn() -> LocalBoxFuture<'static, io::Result<Output>>>;
+
 /// Why the command gave no token. It never quotes the output.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("--token-cmd: {0}")]
@@ -29,7 +33,7 @@ pub struct TokenError(String);
 
 /// The token that all requests share.
 pub struct Token {
-    command: String,
+    command: Command,
     tell: fn(&str),
     /// Held while the command runs.
     refreshing: Mutex<()>,
@@ -52,9 +56,9 @@ struct State {
 
 impl Token {
     /// Runs the command for the first time. Whenever it is slow, that is said through `tell`.
-    pub async fn fetch(command: &str, tell: fn(&str)) -> Result<Self, TokenError> {
+    pub async fn fetch(command: Command, tell: fn(&str)) -> Result<Self, TokenError> {
         let state = State {
-            tokens: [run(command, tell).await?].into(),
+            tokens: [run(&command, tell).await?].into(),
             generation: 0,
             fetched: Instant::now(),
             is_stale: false,
@@ -62,7 +66,7 @@ impl Token {
             in_vain_for: HashMap::new(),
             error: None,
         };
-        Ok(Self { command: command.into(), tell, refreshing: Mutex::new(()), state: state.into() })
+        Ok(Self { command, tell, refreshing: Mutex::new(()), state: state.into() })
     }
 
     /// Why the last refresh failed, if it did.
@@ -124,11 +128,8 @@ impl Token {
     }
 }
 
-async fn run(command: &str, tell: fn(&str)) -> Result<String, TokenError> {
-    let mut shell = Command::from(doggedly_os::process::shell(command));
-    shell.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
-    let output = async { shell.spawn()?.wait_with_output().await };
-    let mut output = pin!(timeout(COMMAND_TIME, output));
+async fn run(command: &Command, tell: fn(&str)) -> Result<String, TokenError> {
+    let mut output = pin!(timeout(COMMAND_TIME, command()));
     let output = match timeout(TOLD_AFTER, &mut output).await {
         Ok(output) => output,
         Err(_) => {

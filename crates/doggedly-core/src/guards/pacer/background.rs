@@ -36,8 +36,11 @@ const TRIAL_SHARE: f64 = 0.12;
 /// A trial has failed if, after this many requests, less than this share of the earlier rate gets through.
 const FUTILE_AFTER: f64 = 60.0;
 const FUTILE_GOODPUT: f64 = 0.8;
-/// So it has at this log of the odds against so many failing in a row.
-const REFUTED: f64 = 9.0;
+/// So it has if more fail than this many times its share, by so many standard deviations.
+const REFUTING_SHARES: f64 = 2.0;
+const REFUTING_DEVIATIONS: f64 = 2.0;
+/// Chance is taken to let no more requests pass in a row than this many over its share.
+const LONGEST_LUCK: f64 = 4.0;
 /// The share that fails is followed over about this many requests, and given this much leeway.
 const MEMORY: f64 = 110.0;
 const LEEWAY: f64 = 1.5;
@@ -61,7 +64,9 @@ const PATIENCE_PER_SHARE: f64 = 8.0;
 const WORN_DOWN_BY: f64 = 3.0;
 /// Each proof of a limit multiplies those by this.
 const PROOF_WEIGHT: f64 = 1.4;
-/// Whatever the proofs, so do this many slowdowns in vain that each lower the estimate by this
+/// Frequent failures fake proofs, so after this many those count for nothing against such a fall.
+const WORN_DOWN_PATIENCE: f64 = 2.2;
+/// Nor do they against this many slowdowns in vain that each lower the estimate by this
 /// factor, once it is under this rate. At such a crawl, more would take minutes.
 const CRAWL_FALLS: u8 = 4;
 const CRAWL_FACTOR: f64 = 0.95;
@@ -114,6 +119,19 @@ struct Raised {
     /// What had been accepted by then, and at what rate.
     accepted: f64,
     rate: f64,
+    /// How many have been sent since, up to the last that failed, and how many of them did.
+    sent: f64,
+    failed: f64,
+}
+
+impl Raised {
+    fn is_refuted(&self, accepted: f64, now: f64) -> bool {
+        let share = (REFUTING_SHARES * self.share).clamp(TRIAL_SHARE, MOST_THROTTLED_SHARE + 0.05);
+        let deviation = (self.sent * share * (1.0 - share)).sqrt();
+        let goodput = (accepted - self.accepted) / (now - self.at);
+        self.failed - 1.0 > self.sent * share + REFUTING_DEVIATIONS * deviation
+            || (self.sent > FUTILE_AFTER && goodput < FUTILE_GOODPUT * self.rate)
+    }
 }
 
 /// How often failures of one sort come by chance.
@@ -126,8 +144,8 @@ pub(super) struct Background {
     /// How many requests had been sent, and had ended, by the last failure.
     sent: u64,
     ended: u64,
-    /// What had been accepted before the latest failures with no success between them, and their count.
-    in_a_row: (f64, f64),
+    /// The most requests between two failures. Chance may have begun since, so slowdowns halve it.
+    quiet: f64,
     suspicion: f64,
     /// The failures behind it, and recent ones behind suspicions that came to nothing.
     suspects: f64,
@@ -140,8 +158,9 @@ pub(super) struct Background {
     first: Entry,
     /// Recent slowdowns that the one before should have prevented.
     in_vain: f64,
-    /// The highest rate that was kept to since the last proof.
+    /// The highest rate that was kept to since the last proof, and that got through since the last trial.
     peak: f64,
+    best: f64,
     /// The last rate that was kept to, and how often it has fallen since a slowdown last helped.
     falls: (f64, u8),
     /// How often they have come in a way that chance would not bring.
@@ -193,6 +212,10 @@ impl Background {
         (prior, is_unprovoked): (Prior, bool),
         now: f64,
     ) -> Option<Entry> {
+        if let Some(raised) = self.raised.as_mut().filter(|it| failed.number > it.requests) {
+            raised.sent = raised.sent.max((failed.number - raised.requests) as f64);
+            raised.failed += 1.0;
+        }
         let raised = self.raised(now);
         let is_trial =
             raised.is_some_and(|raised| ((sent - raised.requests) as f64) < TRIAL_REQUESTS);
@@ -219,6 +242,10 @@ impl Background {
             self.unprovoked * (-gap / UNPROVOKED_MEMORY).exp() + f64::from(is_unprovoked);
         let usual = (self.strays / REQUESTS_PER_STRAY).clamp(USUAL_SHARE, MOST_STRAY_SHARE);
         let usual = usual.max((self.unprovoked / REQUESTS_PER_UNPROVOKED).min(MOST_OTHER_SHARE));
+        // Refusals at a pace that only seems safe would otherwise come to pass for the usual.
+        self.quiet = self.quiet.max(gap);
+        let most = if is_unprovoked && self.proofs > 0 { LONGEST_LUCK / self.quiet } else { 1.0 };
+        let usual = usual.min(most.max(USUAL_SHARE));
         let odds = if raised.is_some() { RAISED_ODDS } else { ODDS };
         let per_request = (share.max(usual) * (odds - 1.0)).ln_1p();
         self.suspicion = (self.suspicion - per_request * (gap - 1.0).max(0.0)).max(0.0);
@@ -232,14 +259,7 @@ impl Background {
             self.first = failed;
         }
         self.suspicion += odds.ln() - per_request;
-        let (before, count) = self.in_a_row;
-        self.in_a_row =
-            (failed.before[0], if failed.before[0] == before { count + 1.0 } else { 1.0 });
-        let is_refuted = raised.is_some_and(|it| {
-            let goodput = (failed.before[0] - it.accepted) / (now - it.at);
-            self.in_a_row.1 * -it.share.max(TRIAL_SHARE).ln() > REFUTED
-                || (sent - it.requests as f64 > FUTILE_AFTER && goodput < FUTILE_GOODPUT * it.rate)
-        });
+        let is_refuted = raised.is_some_and(|it| it.is_refuted(failed.before[0], now));
         if self.suspicion < needed && !is_refuted {
             return None;
         }
@@ -255,6 +275,7 @@ impl Background {
         // A slowdown that lasts speaks for a limit only once there has been a proof of one.
         let in_vain = (1.0 - gap / LEAST_GAP).max(-f64::from(self.proofs));
         self.in_vain = (self.in_vain + in_vain).max(0.0);
+        self.quiet /= if gap.is_finite() { 2.0 } else { 1.0 };
         if let Some(rate) = rate {
             let falls = self.falls.1.saturating_add((rate < CRAWL_FACTOR * self.falls.0).into());
             self.falls = (rate, if gap < LEAST_GAP { falls } else { 0 });
@@ -271,8 +292,12 @@ impl Background {
         }
         // Strays wear an estimate down without ever proving a limit.
         self.peak = rate.unwrap_or(0.0).max(self.peak * 0.995);
+        self.best = self.best.max(self.peak).max(relapse.goodput);
+        // 429s that go on at a slower pace are more likely other clients' doing.
+        let is_persistent = sort != Sort::Throttled && self.in_vain > WORN_DOWN_PATIENCE;
         let is_worn_down = rate.is_some_and(|rate| {
             rate * WORN_DOWN_BY * sure <= self.peak
+                || (is_persistent && rate * WORN_DOWN_BY <= self.best)
                 || (self.falls.1 >= CRAWL_FALLS && rate < CRAWL_RATE)
         });
         if self.in_vain < patience && !is_worn_down {
@@ -281,8 +306,16 @@ impl Background {
         let most = if sort == Sort::Throttled { MOST_THROTTLED_SHARE } else { MOST_OTHER_SHARE };
         let share = share.clamp(2.0 * USUAL_SHARE, most);
         let (accepted, rate) = (self.first.before[0], rate.unwrap_or(relapse.goodput));
-        self.raised = Some(Raised { share, at: now, requests: self.sent, accepted, rate });
-        (self.in_vain, self.peak, self.falls.1, self.have_recurred) = (0.0, 0.0, 0, false);
+        self.raised = Some(Raised {
+            share,
+            at: now,
+            requests: self.sent,
+            accepted,
+            rate,
+            sent: 0.0,
+            failed: 0.0,
+        });
+        (self.in_vain, self.peak, self.best, self.falls.1, self.have_recurred) = Default::default();
         true
     }
 }

@@ -99,24 +99,22 @@ impl Episode {
         self.probes += u32::from(is_probe);
         self.last = self.last.max(failed.number);
         self.pause = self.pause.max(failed.pause);
+        let shut_out_for = entry.at - self.first.at;
+        // No breaker holds back one account or route while the others work.
+        let is_alone = is_probe && failed.others_work && entry.before[0] >= 1.0;
+        if is_alone && self.reading != Reading::Overload && shut_out_for <= LONGEST_WINDOW {
+            self.reading = Reading::Limit;
+        }
         if self.reading == Reading::Outage {
             return None;
         } else if is_probe || failed.is_late {
             self.slowed_at = history.sent;
-        }
-        if self.reading == Reading::Doubtful
-            && is_probe
-            && failed.others_work
-            && entry.before[0] >= 1.0
-        {
-            self.reading = Reading::Limit;
         }
         // Many callers that have used up a first window are best kept waiting for its end.
         let are_many = history.sent as f64 - history.accepted[0] > f64::from(self.probes + 1);
         let is_new = !history.is_partial && self.first.at - history.entry(0).at < LONGEST_WINDOW;
         let is_hasty =
             self.reading == Reading::Doubtful && !(failed.lacks_breaker && are_many && is_new);
-        let shut_out_for = entry.at - self.first.at;
         // While earlier requests may still succeed, the breaker would not open.
         if self.sort != Sort::Throttled
             && self.probes >= OUTAGE_PROBES

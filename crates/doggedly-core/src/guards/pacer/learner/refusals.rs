@@ -55,18 +55,26 @@ impl Learner {
             None => self.begin_episode(failed, entry, is_expected, now),
             ongoing => ongoing,
         };
-        let Some(mut episode) = episode else {
-            return is_expected
-                && !may_be_own_fault
-                && !self.background(sort).is_raised(now)
-                && (is_throttled || self.first_refusals > FIRST_REFUSALS);
+        // A failure that has been shown to be a limit's is that even while it is on trial.
+        let is_proved = is_familiar && !may_be_own_fault && self.background(sort).proofs > 0;
+        let is_explained = match episode {
+            Some(mut episode) => {
+                self.lag = now - entry.at;
+                self.refused(&mut episode, failed, now);
+                self.episode = Some(episode);
+                self.first_refusals = self.first_refusals.saturating_add((!failed.is_retry).into());
+                match episode.reading {
+                    Reading::Limit | Reading::Overload => true,
+                    Reading::Doubtful => is_proved,
+                    Reading::Outage => false,
+                }
+            }
+            None => {
+                let is_raised = self.background(sort).is_raised(now);
+                is_proved || (is_expected && !may_be_own_fault && !is_raised)
+            }
         };
-        self.lag = now - entry.at;
-        self.refused(&mut episode, failed, now);
-        self.episode = Some(episode);
-        self.first_refusals = self.first_refusals.saturating_add((!failed.is_retry).into());
-        matches!(episode.reading, Reading::Limit | Reading::Overload)
-            && (is_throttled || self.first_refusals > FIRST_REFUSALS)
+        is_explained && (is_throttled || self.first_refusals > FIRST_REFUSALS)
     }
 
     /// Returns an episode if the failure calls for a slowdown.

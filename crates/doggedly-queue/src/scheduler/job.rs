@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use doggedly_core::{Failure, Kind, Next, Policy, Progress, Reason, Rng, Tick, Verdict, Work};
 
-use super::LaneId;
+use super::{LaneId, Place};
 
 /// A job in the scheduler's care. `T` is the driver's own.
 #[derive(Debug)]
 pub struct Job<T> {
     /// Its lane.
     pub lane: LaneId,
+    /// Where it is in the input, if the driver can fetch what follows it.
+    pub place: Place,
     /// Its history, which the driver stores after every change.
     pub progress: Progress,
     /// What its next try will send.
@@ -37,6 +39,7 @@ impl<T> Job<T> {
         let tried = progress.attempts > 0;
         Self {
             lane,
+            place: 0,
             progress,
             work,
             due,

@@ -28,7 +28,7 @@ pub use job::Job;
 use lane::{Halted, Lane};
 use probes::Probes;
 pub use protocol::{
-    Action, Halt, HaltCause, Judged, LaneId, Limits, Memory, Parked, Pick, Trouble, Try,
+    Action, Halt, HaltCause, Judged, LaneId, Limits, Memory, Parked, Pick, Place, Trouble, Try,
 };
 use rustc_hash::FxHashMap;
 use sharing::Exchanges;
@@ -293,7 +293,7 @@ impl<T> Scheduler<T> {
                     halted.hold_until(if until == Tick::NEVER { now } else { until });
                     self.turns.changed(id);
                 }
-                if lane.backlog.has_set_aside_more() {
+                if lane.backlog.groups.has_grown() {
                     self.turns.changed(id);
                 }
                 None

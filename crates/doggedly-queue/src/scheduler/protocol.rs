@@ -13,6 +13,9 @@ use super::Job;
 /// The driver's number for a lane: the jobs that share one upstream.
 pub type LaneId = u32;
 
+/// The driver's number for a job, which rises along the input.
+pub type Place = i64;
+
 /// How a scheduler shares out its slots and treats an upstream in trouble.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limits {
@@ -122,6 +125,8 @@ pub enum Pick {
     Next,
     /// Untried ones, evenly spread over all that are left, in input order.
     Spread,
+    /// The untried ones that follow this place.
+    After(Place),
 }
 
 /// What the driver must do next.

@@ -25,7 +25,9 @@ impl StoredLane {
     ) -> (Vec<Job<u32>>, Tick) {
         let job = |number, progress, due| {
             let work = Work { usage: scenario.usage(number), ..Work::default() };
-            Job::new(lane, progress, work, due, number)
+            let mut job = Job::new(lane, progress, work, due, number);
+            job.place = number.into();
+            job
         };
         let mut jobs = Vec::new();
         while pick == Pick::Next
@@ -35,15 +37,18 @@ impl StoredLane {
             let ((due, number), progress) = due.remove_entry();
             jobs.push(job(number, progress, due));
         }
-        let (left, wanted) = (self.untried.len(), (count - jobs.len()).min(self.untried.len()));
-        for taken in 0..wanted {
-            let place =
-                if pick == Pick::Spread { (taken + 1) * left / wanted - 1 - taken } else { 0 };
-            jobs.extend(
-                self.untried
-                    .remove(place)
-                    .map(|number| job(number, Progress::default(), Tick::ZERO)),
-            );
+        let from = match pick {
+            Pick::After(place) => self.untried.partition_point(|it| i64::from(*it) <= place),
+            _ => 0,
+        };
+        let left = self.untried.len() - from;
+        let wanted = (count - jobs.len()).min(left);
+        let untried = |number| job(number, Progress::default(), Tick::ZERO);
+        if pick == Pick::Spread {
+            let places = (0..wanted).map(|taken| (taken + 1) * left / wanted - 1 - taken);
+            jobs.extend(places.filter_map(|place| self.untried.remove(place)).map(untried));
+        } else {
+            jobs.extend(self.untried.drain(from..from + wanted).map(untried));
         }
         let next_shelved = self.shelved.keys().next().map_or(Tick::NEVER, |(due, _)| *due);
         (jobs, if self.untried.is_empty() { next_shelved } else { Tick::ZERO })

@@ -103,7 +103,9 @@ pub(super) fn restore(
         saved.last_failure.map(|(kind, details)| Box::new((kind, details.into_owned())));
     let writes = (!saved.writes.is_empty()).then(|| Bytes::copy_from_slice(saved.writes));
     let ours = Ours { key, job, last_failure, writes, key_header, missed_slot: false };
-    (Held::new(key.lane as LaneId, saved.progress, work, Tick::ZERO, ours), in_flight)
+    let mut held = Held::new(key.lane as LaneId, saved.progress, work, Tick::ZERO, ours);
+    held.place = key.job;
+    (held, in_flight)
 }
 
 /// Whether a job in this stored state may have taken effect.

@@ -94,6 +94,34 @@ fn accounts_whose_jobs_come_one_after_another_are_worked_side_by_side() {
 }
 
 #[test]
+fn so_are_those_that_lie_further_apart_than_a_batch_holds_in_memory() {
+    let limit = |account| format!("{{ account = {account}, rate = 600, burst = 300 }}");
+    let limits = [0, 1, 2, 3].map(limit).join(", ");
+    let scenario = format!(
+        "jobs = 144000; accounts = [1, 1, 1, 1]; sorted = true; [[host]]; limits = [{limits}]"
+    );
+    always(&scenario, 1, |trace| all_done(trace) && seconds(trace) < 1.25 * 60.0);
+}
+
+#[test]
+fn frequent_failures_that_look_like_a_limit_by_chance_do_not_wear_the_pace_down() {
+    let host = "work = '200ms'; fail = 0.2; fail_status = 500";
+    let scenario = format!("jobs = 1500; [[host]]; {host}; [policy]; attempts = 20; wait = 0");
+    let unhindered = 1500.0 / 0.8 * 0.21 / 64.0;
+    always(&scenario, 100, |trace| all_done(trace) && seconds(trace) < 4.0 * unhindered);
+}
+
+#[test]
+fn a_route_that_is_shut_is_not_sent_to_at_the_pace_of_those_that_work() {
+    let limit = |(route, quota)| {
+        format!("{{ route = {route}, rate = '{quota}/30s', window = 30, status = 503 }}")
+    };
+    let limits = [(0, 600), (1, 900), (2, 300)].map(limit).join(", ");
+    let scenario = format!("jobs = 3600; routes = [3, 3, 2]; [[host]]; limits = [{limits}]");
+    always(&scenario, 20, |trace| all_done(trace) && trace.throttled < 360);
+}
+
+#[test]
 fn failures_that_do_not_depend_on_speed_slow_nothing_down() {
     for (share, status) in [(0.01, 500), (0.03, 503), (0.1, 503), (0.2, 500)] {
         let host = format!("work = '200ms'; fail = {share}; fail_status = {status}");

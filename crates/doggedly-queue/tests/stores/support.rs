@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use doggedly_core::guards::Usage;
 use doggedly_core::{Failure, Hints, Policy, Settings, Work};
 use doggedly_queue::{
     Attempt, Batch, Control, Details, FailedJob, Filter, Handler, Job, Load, Loaded, Location,
@@ -83,7 +84,7 @@ pub fn load(
 }
 
 /// A row is `[LANE/]ID[=REQUEST][;NOTE]`. An id that starts with `#` is derived, and one that
-/// holds `post` is not safe to repeat.
+/// holds `post` is not safe to repeat. One that starts with `other` is another account's.
 pub fn load_as(
     batch: &Batch,
     load: Load,
@@ -218,6 +219,7 @@ impl<F: Fn(&Attempt) -> Option<Outcome>> Handler for Script<F> {
         let post = job.id().contains("post") && job.resume().is_none();
         Work {
             keyed: job.payload().ends_with(b";keyed"),
+            usage: Usage { account: job.id().starts_with("other").into(), ..Usage::default() },
             ..Work::request(if post { "POST" } else { "GET" })
         }
     }

@@ -27,6 +27,7 @@ on_both_stores!(
     a_wait_outlasts_a_restart,
     a_pause_outlasts_a_restart,
     a_pause_that_begins_while_an_attempt_is_written_ahead_holds_it,
+    a_paused_account_holds_up_no_other_that_lies_far_behind_it,
     a_learned_rate_outlasts_a_restart,
     an_endless_wait_saturates_and_the_job_stays_pending,
     a_limit_works_the_first_jobs_to_their_end,
@@ -310,6 +311,20 @@ fn a_pause_that_begins_while_an_attempt_is_written_ahead_holds_it(store: TestSto
     let times = handler.times.lock().unwrap();
     assert!(times[1] - times[0] >= Duration::from_millis(700));
     assert_eq!((counts.first_try, counts.recovered, counts.requests), (3, 0, 4));
+}
+
+fn a_paused_account_holds_up_no_other_that_lies_far_behind_it(store: TestStore) {
+    let rows = [numbered("job", 20_000), numbered("other", 6_000)].concat();
+    let batch = store.loaded(&rows);
+    let first = script(|try_| match try_.job.id().starts_with("other") {
+        true => done(try_),
+        false => retry_after(429, Duration::from_secs(3000)),
+    });
+    first.die_after(4_000, &batch, options(16, &[("max_retry_after", "1h")]));
+    let done = done_ids(&batch);
+    assert!(done.len() > 3_000 && done.iter().all(|id| id.starts_with("other")));
+    assert!(first.tries_by_id().values().all(|tries| *tries == 1));
+    assert_eq!(batch.counts().unwrap().pending as usize, rows.len() - done.len());
 }
 
 fn a_learned_rate_outlasts_a_restart(store: TestStore) {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use doggedly_core::Tick;
 use doggedly_core::guards::Usage;
 
+use super::groups::Groups;
 use crate::scheduler::{Job, Pick};
 
 /// How many jobs are held back as probes.
@@ -15,11 +16,6 @@ pub(super) const SMALL_LANE: usize = 32;
 /// How many jobs a halted lane's probe is chosen from.
 const PROBE_CHOICE: usize = 8;
 
-/// Past the jobs that a limit holds, it looks this many fetches ahead for others...
-const LOOK_AHEAD: usize = 16;
-/// ...unless they are of more accounts and routes than this.
-const MOST_GROUPS: usize = 16;
-
 #[derive(Debug)]
 pub(in crate::scheduler) struct Backlog<T> {
     untried: VecDeque<Job<T>>,
@@ -28,14 +24,7 @@ pub(in crate::scheduler) struct Backlog<T> {
     /// By due time, then by arrival.
     waiting: BTreeMap<(Tick, u64), Job<T>>,
     arrivals: u64,
-    /// Jobs whose turn came while their account or route was held, grouped by these.
-    set_aside: VecDeque<VecDeque<Job<T>>>,
-    has_set_aside_more: bool,
-    /// The account and route of the first job, and whether any other has had different ones.
-    first_usage: Option<Usage>,
-    is_mixed: bool,
-    /// The upstream names buckets, which may be as narrow as one resource.
-    pub by_resource: bool,
+    pub groups: Groups<T>,
     buffer: usize,
     /// Waiting jobs that came from the store. They count against the next fetch, so that a store
     /// full of due retries is not pulled into memory.
@@ -54,11 +43,7 @@ impl<T> Backlog<T> {
             reserve: VecDeque::new(),
             waiting: BTreeMap::new(),
             arrivals: 0,
-            set_aside: VecDeque::new(),
-            has_set_aside_more: false,
-            first_usage: None,
-            is_mixed: false,
-            by_resource: false,
+            groups: Groups::new(),
             buffer: 0,
             fetched_waiting: 0,
             stored_due: Tick::NEVER,
@@ -85,7 +70,7 @@ impl<T> Backlog<T> {
             self.stored_due = Tick::NEVER;
             (Pick::Next, buffer)
         } else {
-            return None;
+            (Pick::After(self.groups.take_bookmark(buffer)?), buffer)
         };
         self.fetching = Some(fetch.0);
         Some(fetch)
@@ -102,21 +87,23 @@ impl<T> Backlog<T> {
     }
 
     pub fn supply(&mut self, jobs: impl IntoIterator<Item = Job<T>>, next_due: Tick, now: Tick) {
-        let spread = self.fetching.take() == Some(Pick::Spread);
+        let pick = self.fetching.take().unwrap_or(Pick::Next);
         let mut sample = Vec::new();
         for job in jobs {
-            self.note_usage(&job);
+            self.groups.note(&job);
             if job.progress.attempts > 0 || job.due > now {
                 self.fetched_waiting += 1;
                 self.wait(job);
-            } else if spread {
-                sample.push(job);
-            } else {
+            } else if pick == Pick::Next {
                 self.untried.push_back(job);
+            } else {
+                sample.push(job);
             }
         }
-        if !spread {
-            self.store_has_job_at(next_due);
+        match pick {
+            Pick::Next => self.store_has_job_at(next_due),
+            Pick::Spread => self.groups.bookmark(&sample),
+            Pick::After(_) => return self.groups.extend(sample),
         }
         if std::mem::take(&mut self.hold_back) {
             self.reserve_wanted = self.stored_due <= now;
@@ -140,68 +127,13 @@ impl<T> Backlog<T> {
             .collect()
     }
 
-    fn note_usage(&mut self, job: &Job<T>) {
-        let first = *self.first_usage.get_or_insert(job.work.usage);
-        self.is_mixed |= self.group(first) != self.group(job.work.usage);
-    }
-
-    fn group(&self, usage: Usage) -> (u32, u32, u32) {
-        (usage.account, usage.route, if self.by_resource { usage.resource } else { 0 })
-    }
-
     /// The jobs that could go next, one of each group. None if there is no telling without a look.
     pub fn usages(&self) -> impl Iterator<Item = Usage> {
-        let (is_mixed, is_full) = (self.is_mixed || self.by_resource, !self.may_look_ahead());
-        let only = self.first_usage.filter(|_| !is_mixed && self.set_aside.is_empty());
-        let groups = self.set_aside.iter().filter(move |_| is_full || !is_mixed);
-        groups.map(|group| group[0].work.usage).chain(only)
-    }
-
-    fn may_look_ahead(&self) -> bool {
-        self.set_aside.len() <= MOST_GROUPS
-            && self.set_aside.iter().map(VecDeque::len).sum::<usize>() <= LOOK_AHEAD * self.buffer
-    }
-
-    pub fn set_aside(&mut self, job: Job<T>) {
-        self.has_set_aside_more = true;
-        let is_alike = |group: &VecDeque<Job<T>>| {
-            self.group(group[0].work.usage) == self.group(job.work.usage)
-        };
-        match self.set_aside.iter().position(is_alike) {
-            // A job that has had its turn does not wait behind all that were looked past, but
-            // neither does it take every risk.
-            Some(index) if job.progress.attempts + job.refusals > 0 => {
-                let group = &mut self.set_aside[index];
-                group.insert(group.len().min(16 * job.refusals as usize), job)
-            }
-            Some(index) => self.set_aside[index].push_back(job),
-            None => self.set_aside.push_front([job].into()),
-        }
-    }
-
-    /// Whether a job was set aside since this was last asked, so that the next is worth a look.
-    pub fn has_set_aside_more(&mut self) -> bool {
-        std::mem::take(&mut self.has_set_aside_more)
-    }
-
-    /// A job that was set aside and may go now, from each group in turn, or else when to ask again.
-    pub fn take_set_aside(
-        &mut self,
-        mut held_until: impl FnMut(Usage) -> Option<Tick>,
-    ) -> Result<Job<T>, Tick> {
-        let mut soonest = Tick::NEVER;
-        let is_free = |group: &VecDeque<Job<T>>| {
-            held_until(group[0].work.usage).map(|until| soonest = soonest.min(until)).is_none()
-        };
-        let free = self.set_aside.iter().position(is_free);
-        let mut group = free.and_then(|index| self.set_aside.remove(index)).ok_or(soonest)?;
-        let job = group.pop_front().expect("no group is empty");
-        self.set_aside.extend((!group.is_empty()).then_some(group));
-        Ok(job)
+        self.groups.usages(self.buffer)
     }
 
     pub fn wait(&mut self, job: Job<T>) {
-        self.note_usage(&job);
+        self.groups.note(&job);
         self.arrivals += 1;
         self.waiting.insert((job.due, self.arrivals), job);
     }
@@ -209,7 +141,7 @@ impl<T> Backlog<T> {
     /// Puts a job that has no failure behind it first in line, or first among the probes. It is
     /// handed back if `most` are in line already.
     pub fn go_on(&mut self, job: Job<T>, as_probe: bool, most: usize) -> Option<Job<T>> {
-        self.note_usage(&job);
+        self.groups.note(&job);
         match as_probe {
             true => self.reserve.push_front(job),
             false if self.untried.len() < most => self.untried.push_front(job),
@@ -241,10 +173,6 @@ impl<T> Backlog<T> {
             .0;
         self.fetched_waiting = self.fetched_waiting.saturating_sub(1);
         self.waiting.remove(&key)
-    }
-
-    pub fn has_set_aside(&self) -> bool {
-        !self.set_aside.is_empty()
     }
 
     pub fn has_next(&self) -> bool {
@@ -307,7 +235,7 @@ impl<T> Backlog<T> {
     pub fn is_drained(&self) -> bool {
         !self.has_probe()
             && self.waiting.is_empty()
-            && self.set_aside.is_empty()
+            && self.groups.is_empty()
             && self.fetching.is_none()
             && self.stored_due == Tick::NEVER
     }
@@ -317,8 +245,8 @@ impl<T> Backlog<T> {
         (self.stored_due, self.fetched_waiting) = (Tick::NEVER, 0);
         let (untried, reserve) =
             (std::mem::take(&mut self.untried), std::mem::take(&mut self.reserve));
-        let set_aside = std::mem::take(&mut self.set_aside).into_iter().flatten();
-        set_aside
+        self.groups
+            .drain()
             .chain(untried)
             .chain(reserve)
             .chain(std::mem::take(&mut self.waiting).into_values())

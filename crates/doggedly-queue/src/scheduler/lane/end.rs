@@ -30,7 +30,7 @@ impl<T> Lane<T> {
         self.release(attempt);
         self.share.answered(attempt.started, now);
         self.halted.iter_mut().for_each(|halted| halted.succeeded());
-        self.backlog.by_resource |= hints.bucket.is_some();
+        self.backlog.groups.by_resource |= hints.bucket.is_some();
         let quick_recovery = attempt.permit.is_probe() && self.guards.failed_probes() < 2;
         self.guards.report(attempt.permit, Evidence::Healthy, hints, attempt.job.paid, now);
         if !self.has_untried(now) && self.guards.circuit(now) != Circuit::Closed {

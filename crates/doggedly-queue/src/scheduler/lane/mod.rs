@@ -2,6 +2,7 @@
 
 mod backlog;
 mod end;
+mod groups;
 mod halted;
 mod health;
 mod share;
@@ -153,7 +154,9 @@ impl<T> Lane<T> {
     }
 
     fn has_untried(&self, now: Tick) -> bool {
-        self.backlog.has_probe() || self.backlog.has_set_aside() || self.backlog.expects_more(now)
+        self.backlog.has_probe()
+            || !self.backlog.groups.is_empty()
+            || self.backlog.expects_more(now)
     }
 
     fn postpone_costly_probe(&mut self, now: Tick) {

@@ -31,7 +31,7 @@ impl<T> Lane<T> {
                 .take_next()
                 .or_else(|| self.backlog.take_probe())
                 .or_else(|| self.backlog.take_first_waiting())
-                .or_else(|| self.backlog.take_set_aside(|_| None).ok());
+                .or_else(|| self.backlog.groups.take(|_| None).ok());
             return job.map(|job| Action::Fail(job, Reason::RetryAfterTooLong)).ok_or(Tick::NEVER);
         }
         if let Some(hold) = hold {
@@ -41,7 +41,7 @@ impl<T> Lane<T> {
         let witness = self.health.is_suspect() && limits.trouble.halts() && can_judge;
         if self.is_sharing && self.member.as_mut().is_some_and(|member| !member.may_send(now)) {
             // Only a job that could leave is worth a slot.
-            if !self.backlog.has_set_aside() {
+            if self.backlog.groups.is_empty() {
                 self.choose(witness, now)?;
             }
             return Err(self.member.as_mut().map_or(now, |member| member.wait(now)));
@@ -82,11 +82,10 @@ impl<T> Lane<T> {
         now: Tick,
     ) -> Result<(Job<T>, Source), Tick> {
         let guards = &mut self.guards;
-        let soonest =
-            match self.backlog.take_set_aside(|usage| Some(guards.hold(usage, now)?.until)) {
-                Ok(job) => return Ok((job, Source::SetAside)),
-                Err(soonest) => soonest,
-            };
+        let soonest = match self.backlog.groups.take(|usage| Some(guards.hold(usage, now)?.until)) {
+            Ok(job) => return Ok((job, Source::SetAside)),
+            Err(soonest) => soonest,
+        };
         let source = self.choose(wants_witness, now).map_err(|until| until.min(soonest))?;
         let job = match source {
             Source::Untried => self.backlog.take_next(),
@@ -101,7 +100,7 @@ impl<T> Lane<T> {
         match self.guards.hold(job.work.usage, now) {
             None => Ok((job, source)),
             Some(hold) => {
-                self.backlog.set_aside(job);
+                self.backlog.groups.set_aside(job);
                 Err(hold.until.min(soonest))
             }
         }

@@ -49,6 +49,7 @@ impl Lease {
                     let after = self.cursors.get(&claim.lane).copied().unwrap_or(0);
                     stretches.push((claim.lane, claim.count, after, false));
                 }
+                Pick::After(job) => stretches.push((claim.lane, claim.count, job, false)),
                 Pick::Spread => stretches
                     .extend(tables.sample(claim)?.iter().map(|job| (claim.lane, 1, job - 1, true))),
             }
@@ -207,7 +208,7 @@ impl Lease {
             let jobs = by_lane.remove(&claim.lane).unwrap_or_default();
             let more_fresh = left.try_get::<_, Option<JobNumber>>(0)?.is_some();
             match jobs.last() {
-                _ if claim.pick == Pick::Spread => None,
+                _ if claim.pick != Pick::Next => None,
                 Some(last) if last.key.fresh && more_fresh => {
                     self.cursors.insert(claim.lane, last.key.job)
                 }

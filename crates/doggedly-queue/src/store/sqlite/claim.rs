@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use bytes::Bytes;
 use doggedly_core::Tick;
 use rusqlite::{OptionalExtension, Row};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::schema::{CLAIMABLE, CLAIMED};
 use super::{Outcome, Tables};
@@ -24,7 +24,7 @@ struct Cursor {
     /// Every fresh job up to this one is claimed.
     last: JobNumber,
     /// So are these later ones.
-    sampled: Vec<JobNumber>,
+    ahead: FxHashSet<JobNumber>,
     /// How many that makes. At none, the cursor can go.
     claimed: usize,
 }
@@ -36,7 +36,7 @@ impl Cursors {
             if let Entry::Occupied(mut entry) = self.0.entry(key.lane) {
                 let cursor = entry.get_mut();
                 cursor.claimed -= 1;
-                cursor.sampled.retain(|&job| job != key.job);
+                cursor.ahead.remove(&key.job);
                 if cursor.claimed == 0 {
                     entry.remove();
                 }
@@ -113,6 +113,11 @@ impl<'a> Tables<'a> {
         match claim.pick {
             Pick::Next => self.claim_due(&mut gathered, now)?,
             Pick::Spread => self.claim_sample(&mut gathered, &mut cursor)?,
+            Pick::After(job) => {
+                self.claim_ahead(&mut gathered, &mut cursor, job, claim.count)?;
+                // None from the front may join these.
+                gathered.claim.count = 0;
+            }
         }
         // This also fills a sample whose picks fell on the same jobs.
         let more_fresh = self.claim_fresh(&mut gathered, &mut cursor)?;
@@ -162,7 +167,7 @@ impl<'a> Tables<'a> {
         let mut rows = select.query([gathered.claim.lane, cursor.last])?;
         while let Some(row) = rows.next()? {
             let job = row.get(0)?;
-            if !cursor.sampled.contains(&job) {
+            if !cursor.ahead.contains(&job) {
                 if gathered.is_full() {
                     return Ok(true);
                 }
@@ -186,19 +191,28 @@ impl<'a> Tables<'a> {
         let (Some(first), Some(last)) = (end("ASC")?, end("DESC")?) else {
             return Ok(());
         };
+        crate::store::sample_points(first, last, count)
+            .try_for_each(|point| self.claim_ahead(gathered, cursor, point - 1, 1))
+    }
+
+    /// Claims up to `count` fresh jobs after this one, out of turn.
+    fn claim_ahead(
+        self,
+        gathered: &mut Gathered,
+        cursor: &mut Cursor,
+        after: JobNumber,
+        count: usize,
+    ) -> Outcome<()> {
+        let enough = gathered.jobs.len() + count;
         let mut select = self.fresh_after()?;
-        for point in crate::store::sample_points(first, last, count) {
-            let mut rows = select.query([lane, point - 1])?;
-            while !gathered.is_full()
-                && let Some(row) = rows.next()?
-            {
-                let job = row.get(0)?;
-                if !cursor.sampled.contains(&job) {
-                    gathered.push(row, None)?;
-                    cursor.sampled.push(job);
-                    cursor.claimed += 1;
-                    break;
-                }
+        let mut rows = select.query([gathered.claim.lane, after.max(cursor.last)])?;
+        while gathered.jobs.len() < enough
+            && !gathered.is_full()
+            && let Some(row) = rows.next()?
+        {
+            if cursor.ahead.insert(row.get(0)?) {
+                gathered.push(row, None)?;
+                cursor.claimed += 1;
             }
         }
         Ok(())

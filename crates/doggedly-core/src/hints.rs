@@ -8,6 +8,7 @@ mod body;
 mod events;
 #[cfg(feature = "http")]
 mod headers;
+mod identity;
 #[cfg(feature = "http")]
 mod read;
 #[cfg(feature = "http")]
@@ -17,6 +18,8 @@ mod values;
 
 use std::num::NonZeroU32;
 use std::time::Duration;
+
+pub(crate) use identity::Identity;
 
 use crate::Kind;
 

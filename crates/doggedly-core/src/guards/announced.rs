@@ -4,11 +4,11 @@
 //! was announced for. A request leaves when each of its meters has room for it beside those in flight.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::{LONGEST_PAUSE, Usage};
-use crate::{Allowance, Bucket, Hints, Tick};
+use crate::hints::Identity;
+use crate::{Allowance, Hints, Tick};
 
 /// After a reset one request goes ahead to ask for the new allowance. If it hangs, another follows.
 const SCOUT_EVERY: Duration = Duration::from_secs(1);
@@ -29,16 +29,6 @@ pub(super) struct Announced {
     /// How many requests are in flight for each account, route and resource.
     in_flight: BTreeMap<[u32; 3], u32>,
     total_in_flight: u32,
-}
-
-/// What tells one limit from another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Identity {
-    account: u32,
-    bucket: Option<Bucket>,
-    resource: Option<u32>,
-    tokens: bool,
-    limit: Option<NonZeroU32>,
 }
 
 #[derive(Debug)]
@@ -110,11 +100,7 @@ impl Announced {
     /// Takes in a response. Returns whether it is a refusal that an announced limit explains.
     pub fn record(&mut self, response: &Response<'_>, now: Tick) -> bool {
         let Response { usage, hints, .. } = *response;
-        let announced = [(hints.allowance, false), (hints.tokens, true)].map(|(it, tokens)| {
-            let (account, bucket) = (usage.account, hints.bucket);
-            let resource = bucket.filter(|it| it.per_resource).map(|_| usage.resource);
-            it.map(|it| (Identity { account, bucket, resource, tokens, limit: it.limit }, it))
-        });
+        let announced = Identity::announced(hints, usage);
         // A limit that goes unmentioned may still have counted the request, until it runs out.
         let fallback = self.fallback(key(usage)).map(|meter| meter.id);
         self.meters.retain_mut(|meter| {

@@ -9,27 +9,25 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::Scope;
-use crate::{Allowance, Bucket, Exchange, Hints, Tick};
+use crate::hints::Identity;
+use crate::{Allowance, Exchange, Hints, Tick};
 
 /// How many limits an attempt remembers.
 const MOST: usize = 16;
 /// The attempts in a row that it takes are two at first, and double after each mistake.
 const MOST_DOUBLINGS: u32 = 5;
 
-/// What tells one limit from another.
+/// A limit of any origin.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Identity {
+struct Key {
     origin: u64,
-    account: u32,
-    bucket: Option<Bucket>,
-    resource: Option<u32>,
-    tokens: bool,
+    limit: Identity,
 }
 
 /// The last that an attempt has heard of a limit.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Heard {
-    id: Identity,
+    id: Key,
     allowance: Allowance,
     at: Tick,
     requests: u64,
@@ -39,7 +37,7 @@ impl Heard {
     /// As the guards count: in attempts, and from the end of this one.
     fn for_attempts(&self, now: Tick) -> Allowance {
         let Allowance { remaining, reset, refills, .. } = self.allowance;
-        if refills || self.id.tokens {
+        if refills || self.id.limit.tokens {
             return self.allowance;
         }
         let (remaining, reset) = (remaining / self.requests, reset.saturating_sub(now - self.at));
@@ -50,16 +48,14 @@ impl Heard {
 impl Scope {
     /// Notes the limits that the success of a [watched](Exchange::watch) request announces.
     pub fn note_limits(&self, request: &Exchange, hints: &Hints, at: Tick) {
-        let Hints { allowance, tokens, bucket, .. } = *hints;
+        let Hints { allowance, tokens, .. } = *hints;
         let job = self.chain().find(|scope| scope.node.job_key.is_some());
         if let Some(job) = job.filter(|_| request.work().repeatable_if_answered) {
             job.state().limits = Some(Box::new(Hints { allowance, tokens, ..Hints::default() }));
         }
-        let (origin, usage) = (request.origin, request.work().usage);
-        let resource = bucket.filter(|it| it.per_resource).map(|_| usage.resource);
-        for (allowance, tokens) in [(allowance, false), (tokens, true)] {
-            let Some(allowance) = allowance else { continue };
-            let id = Identity { origin, account: usage.account, bucket, resource, tokens };
+        let announced = Identity::announced(hints, request.work().usage);
+        for (limit, allowance) in announced.into_iter().flatten() {
+            let id = Key { origin: request.origin, limit };
             for mut state in self.in_flight() {
                 let heard = Heard { id, allowance, at, requests: 1 };
                 let has_room = state.heard.len() < MOST;
@@ -83,9 +79,9 @@ pub struct CommonLimits {
 #[derive(Debug, Default)]
 struct Streaks {
     /// For each limit of the last attempt, how many in a row have drawn on it.
-    lengths: Vec<(Identity, u32)>,
+    lengths: Vec<(Key, u32)>,
     /// What the guards have been told of.
-    followed: Vec<(Identity, Allowance)>,
+    followed: Vec<(Key, Allowance)>,
     mistakes: u32,
 }
 
@@ -109,7 +105,7 @@ impl CommonLimits {
 }
 
 impl Streaks {
-    fn length(&self, id: Identity) -> u32 {
+    fn length(&self, id: Key) -> u32 {
         self.lengths.iter().find(|it| it.0 == id).map_or(0, |it| it.1)
     }
 
@@ -126,7 +122,7 @@ impl Streaks {
         of_model: Option<Allowance>,
         now: Tick,
     ) -> Option<Allowance> {
-        let is_left = |(id, _): &(Identity, _)| id.tokens == tokens && self.length(*id) == 0;
+        let is_left = |(id, _): &(Key, _)| id.limit.tokens == tokens && self.length(*id) == 0;
         if let Some(left) = self.followed.iter().position(is_left) {
             self.mistakes = MOST_DOUBLINGS.min(self.mistakes + 1);
             // The guards forget a limit that goes unmentioned after its reset.
@@ -134,7 +130,7 @@ impl Streaks {
             return Some(Allowance { remaining: 0, reset: Duration::ZERO, ..allowance });
         }
         let common = heard.iter().filter(|it| {
-            it.id.tokens == tokens
+            it.id.limit.tokens == tokens
                 && self.length(it.id) >= 2 << self.mistakes
                 && Some(it.allowance) != of_model
         });

@@ -18,15 +18,18 @@ _PEEK = "_doggedly_peek"
 
 
 class _Start:
-    """Tells all that has come so far, since nothing shows which piece is the last to be read."""
+    """Tells what has come whenever it may be all, since nothing shows the last piece to be read."""
 
     def __init__(self, tell: Tell) -> None:
-        self._tell, self._start = tell, b""
+        self._tell, self._start = tell, bytearray()
 
     def add(self, piece: bytes) -> bytes:
-        if piece and (room := Request.ERROR_BODY - len(self._start)):
-            self._start += piece[:room]
-            self._tell(self._start)
+        start = self._start
+        if piece and (room := Request.ERROR_BODY - len(start)):
+            start += piece[:room]
+            is_open_json = start.startswith(b"{") and not piece.rstrip().endswith(b"}")
+            if len(piece) >= room or not is_open_json:
+                self._tell(bytes(start))
         return piece
 
 

@@ -25,8 +25,9 @@ _SHARPER: dict[str | None, tuple[str, ...]] = {
     "tls": ("connection",),
 }
 
-# What `Policy.watch` leaves on an error: the write that may have taken effect, or None.
-_WRITTEN = "_doggedly_written"
+# What `Policy.watch` leaves on an error: the write that may have taken effect, and the kind and the
+# wait of a response that says more than the error does. Either may be None.
+_SEEN = "_doggedly_watched"
 _WATCHED = {"aiohttp", "grpc", "httpx", "pymongo", "redis", "requests", "urllib", "urllib3"}
 _WATCHED |= {"aiosmtplib", "smtplib"}
 
@@ -70,9 +71,11 @@ def _by_itself(chain: list[BaseException], finding: Finding) -> tuple[Observatio
     mark = find_mark(chain[0])
     if isinstance(chain[0], CircuitOpen):
         finding = {"kind": "server", "sent": False, "after": chain[0].retry_after}
-    seen = [vars(link)[_WRITTEN] for link in chain if _WRITTEN in vars(link)]
-    if seen:
-        return Observation(**finding), seen[0]
+    if seen := [vars(link)[_SEEN] for link in chain if _SEEN in vars(link)]:
+        written, meaning = seen[0]
+        if meaning:
+            finding = finding | {"kind": meaning[0], "after": meaning[1]}
+        return Observation(**finding), written
     if mark and mark[0] == "unsafe":
         return Observation(**finding), "work that doggedly stopped as unsafe may have taken effect"
     request = request_of(chain)

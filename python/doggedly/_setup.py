@@ -48,7 +48,7 @@ _native.set_up(
     is_async=_callables.is_async,
     slot_signal=_waiting.slot_signal,
     drive_from=_driver.drive_from,
-    is_last_turn=_loops.is_last_turn,
+    ways_on=_loops.ways_on,
     async_attempts=_driver.AsyncAttempts,
 )
 _clients.install()

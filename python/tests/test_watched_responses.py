@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import uuid
 from types import SimpleNamespace
 
@@ -73,9 +74,10 @@ def mapped_and_decorated(work):
     return mapped(lambda: decorated(work))
 
 
-CALLS = [decorated, with_a_deadline, awaited, in_a_block, in_an_async_block]
+FUNCTIONS = [decorated, with_a_deadline, awaited]
+BLOCKS = [in_a_block, in_an_async_block]
 JOBS = [mapped, mapped_and_decorated]
-every_driver = pytest.mark.parametrize("drive", CALLS + JOBS)
+every_driver = pytest.mark.parametrize("drive", FUNCTIONS + BLOCKS + JOBS)
 
 
 @every_client
@@ -87,6 +89,13 @@ def test_a_refusal_inside_a_success_is_seen_through_every_client(flaky, client, 
     assert (answer.body == PAID["body"].encode()) != (client.name == "urllib" and bool(form))
 
 
+@pytest.mark.parametrize("end", ["}\n", f', "trace": "{"x" * 20_000}"}}'], ids=["short", "long"])
+def test_it_is_seen_in_a_body_that_is_read_in_pieces(flaky, end):
+    url = flaky.script({"body": THROTTLED["body"][:-1] + end}, PAID)
+    pieces = decorated(lambda: [*requests.post(url, json=QUERY, stream=True).iter_content(7)])
+    assert b"".join(pieces) == PAID["body"].encode()
+
+
 @every_driver
 def test_an_attempt_that_returns_after_such_a_refusal_is_repeated(flaky, drive):
     url = flaky.script(THROTTLED, THROTTLED, PAID)
@@ -94,7 +103,7 @@ def test_an_attempt_that_returns_after_such_a_refusal_is_repeated(flaky, drive):
     assert len(flaky.seen(url)) == 3
 
 
-@every_driver
+@pytest.mark.parametrize("drive", FUNCTIONS + JOBS)
 def test_in_the_end_a_call_gets_its_result_and_a_job_fails(flaky, drive):
     url = flaky.script(THROTTLED)
     result = drive(lambda: post(url))
@@ -162,14 +171,132 @@ def test_work_that_is_not_idempotent_is_not_run_to_its_end_twice(flaky, drive):
     assert len(flaky.seen(url)) == 1
 
 
-def test_a_block_that_is_left_after_a_refusal_warns(flaky):
-    def pay(url):
-        for attempt in doggedly.attempts():
-            with attempt:
-                return post(url)
+@pytest.mark.parametrize("drive", BLOCKS)
+def test_in_the_end_a_block_raises(flaky, drive):
+    url = flaky.script(THROTTLED)
+    with pytest.raises(doggedly.GaveUp) as caught:
+        drive(lambda: post(url))
+    assert (doggedly.why(caught.value), len(flaky.seen(url))) == (("attempts", "throttled", 3), 3)
 
-    with pytest.warns(RuntimeWarning, match="not sent again"):
-        pay(flaky.script(THROTTLED))
+
+def once(attempt, work):
+    with attempt:
+        return work()
+
+
+def returns(work):
+    for attempt in doggedly.attempts(**QUICK):
+        with attempt:
+            return work()
+
+
+def returns_async(work):
+    async def main():
+        async for attempt in doggedly.attempts(**QUICK):
+            with attempt:
+                return work()
+
+    return asyncio.run(main())
+
+
+def returns_from_a_helper(work):
+    for attempt in doggedly.attempts(**QUICK):
+        return once(attempt, work)
+
+
+def breaks_into_a_loop_of_the_same_variable(work):
+    for attempt in range(2):
+        for attempt in doggedly.attempts(**QUICK):
+            with attempt:
+                work()
+                break
+
+
+def breaks_on_a_result(work):
+    for attempt in doggedly.attempts(**QUICK):
+        with attempt:
+            result = work()
+        if result:
+            break
+
+
+def has_no_loop(work):
+    with next(iter(doggedly.attempts(**QUICK))):
+        work()
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        returns,
+        returns_async,
+        returns_from_a_helper,
+        breaks_into_a_loop_of_the_same_variable,
+        breaks_on_a_result,
+        has_no_loop,
+    ],
+)
+def test_a_block_that_is_left_after_a_refusal_raises(flaky, leave, caplog):
+    url = flaky.script(THROTTLED, PAID)
+    with pytest.raises(doggedly.GaveUp, match="let the loop end by itself") as caught:
+        leave(lambda: post(url))
+    assert doggedly.why(caught.value) == ("permanent", "throttled", 1)
+    assert [it.final_state for it in caplog.records] == ["permanent"]
+    assert len(flaky.seen(url)) == 1
+
+
+def test_a_policy_around_such_a_block_sends_it_again(flaky):
+    url = flaky.script(THROTTLED, PAID)
+    assert decorated(lambda: returns(lambda: post(url))) == {"data": {"pay": 1}}
+
+
+def test_a_block_whose_loop_goes_on_is_repeated_however_that_is_written(flaky):
+    def numbered(work):
+        for number, attempt in enumerate(doggedly.attempts(**QUICK)):
+            with attempt:
+                if "data" in (result := work()):
+                    return result
+            assert number == 0
+
+    def through_a_helper(work):
+        return [once(attempt, work) for attempt in doggedly.attempts(**QUICK)][-1]
+
+    for drive in (numbered, through_a_helper):
+        url = flaky.script(THROTTLED, PAID)
+        assert drive(lambda: post(url)) == {"data": {"pay": 1}}  # noqa: B023
+
+
+def test_under_install_a_block_may_return_a_status_that_it_could_see(flaky):
+    url = flaky.script(503)
+    with doggedly.install(), pytest.warns(RuntimeWarning, match="not sent again"):
+        assert returns(lambda: requests.get(url).status_code) == 503
+
+
+def brokers_verdict(work, **settings):
+    policy = doggedly.Policy(jitter="none", **settings)
+    with pytest.raises((doggedly.GaveUp, KeyError)) as caught, policy.watch():
+        work()
+    verdict = policy.judge(pickle.loads(pickle.dumps(caught.value)), 1)
+    return verdict.kind, verdict.wait, verdict.reason
+
+
+@pytest.mark.parametrize("use", [dict, lambda it: it["data"]], ids=["returned", "tripped over"])
+def test_a_watched_block_leaves_a_refusal_to_its_broker(flaky, use):
+    url = flaky.script(THROTTLED | {"headers": {"retry-after": "20"}})
+    assert brokers_verdict(lambda: use(post(url))) == ("throttled", 20, None)
+
+
+def test_a_watched_block_is_delivered_again_only_if_that_is_safe(flaky):
+    url, unsafe = flaky.script(PAID, THROTTLED), ("throttled", 0, "unsafe")
+    assert brokers_verdict(lambda: [post(url, mutation(cents)) for cents in (1, 2)]) == unsafe
+    assert brokers_verdict(lambda: post(url), idempotent=False) == unsafe
+
+
+def test_a_watched_block_that_deals_with_it_is_left_alone(flaky):
+    url = flaky.script(THROTTLED, PAID)
+    with doggedly.Policy().watch():
+        answers = [post(url), post(url)]
+    assert answers[-1] == {"data": {"pay": 1}}
 
 
 @every_driver

@@ -2,11 +2,13 @@
 
 use std::ffi::CStr;
 
+use doggedly_core::Failure;
 use pyo3::exceptions::{PyBaseException, PyException, PyRuntimeError, PyRuntimeWarning};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::call::Call;
+use crate::ending::{Outcome, refused_block};
 use crate::interpreter::clean_up;
 use crate::package;
 use crate::state::CallState;
@@ -61,6 +63,37 @@ impl Attempts {
         }
         Self::attempt(attempts, None).map(Some)
     }
+}
+
+/// What can become of a loop once the `with` of its attempt has ended.
+struct WaysOn {
+    may_go_on: bool,
+    may_be_left: bool,
+}
+
+impl WaysOn {
+    fn after(attempt: &Bound<'_, Attempt>) -> PyResult<Self> {
+        let ways = package::get().ways_on.call(attempt.py(), (attempt,))?;
+        ways.extract().map(|(may_go_on, may_be_left)| Self { may_go_on, may_be_left })
+    }
+}
+
+/// Ends a block that went past a hidden refusal. It raises unless the loop is sure to go on, since
+/// nothing can be raised once that is left.
+#[cold]
+fn refused(attempt: &Bound<'_, Attempt>, call: &mut Call, mut refusal: Failure) -> PyResult<()> {
+    let (py, ways) = (attempt.py(), WaysOn::after(attempt)?);
+    let is_last = ways.may_be_left || !ways.may_go_on;
+    refusal.wanted = is_last.then_some(false);
+    let advice = "; to have it sent again, let the loop end by itself, or use @doggedly.retry";
+    let error = refused_block(py, &refusal, if is_last { advice } else { "" });
+    let state = call.state()?;
+    state.went_past(py, refusal, Outcome::Raised(error.unbind()))?;
+    // An async hook is awaited at the top of the loop, which then raises.
+    if state.has_stopped() && (is_last || !state.has_hook_to_await()) {
+        call.outcome(py)?;
+    }
+    Ok(())
 }
 
 /// The warning for a failure that is held back for the loop's next turn. Python lets nothing raise
@@ -126,6 +159,9 @@ impl Attempt {
             Some(left.err()?.into_value(py).into_bound(py))
         });
         let Some(failure) = timeout.as_ref().or(error.as_ref()) else {
+            if let Some(refusal) = call.state()?.hidden_refusal() {
+                return refused(this, call, refusal).inspect_err(|_| call.close()).map(|()| false);
+            }
             let reported = call.state()?.returned(py.None().bind(py), true);
             let state = call.state()?;
             if matches!(reported, Ok(false)) && (!state.has_stopped() || state.has_hook_to_await())
@@ -144,7 +180,7 @@ impl Attempt {
         let state = call.state()?;
         // An async hook is awaited at the top of the loop, which then raises.
         if !state.has_stopped() || state.has_hook_to_await() {
-            if package::get().is_last_turn.call(py, (this,))?.is_truthy()? {
+            if !WaysOn::after(this)?.may_go_on {
                 call.close();
                 let message = c"this loop over attempts() cannot retry; move `break` or `return` \
                     inside `with attempt:`";

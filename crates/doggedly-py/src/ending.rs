@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use doggedly_core::guards::Circuit;
-use doggedly_core::{Kind, Reason, Tick, Upstream, format_duration};
+use doggedly_core::{Failure, Kind, Reason, Tick, Upstream, format_duration};
 use pyo3::exceptions::{PyBaseException, PyTimeoutError};
 use pyo3::prelude::*;
 
@@ -97,6 +97,18 @@ pub struct Ended {
     pub kind: Option<Kind>,
     pub status: Option<u16>,
     pub elapsed: Duration,
+}
+
+/// The error for a block that has ended well after a [hidden](doggedly_core::Scope::hidden_refusal)
+/// refusal, since it has no result to show that in.
+pub fn refused_block<'py>(
+    py: Python<'py>,
+    refusal: &Failure,
+    advice: &str,
+) -> Bound<'py, PyBaseException> {
+    let status = refusal.http_status().unwrap_or_default();
+    let message = format!("the block ended after a refusal with status {status}{advice}");
+    package::get().gave_up.error(py, (message,)).into_value(py).into_bound(py)
 }
 
 /// Why a call stopped, in words. `advice` is for `unsafe`.

@@ -64,7 +64,7 @@ pub struct Package {
     pub is_async: Callable,
     pub slot_signal: Callable,
     pub drive_from: Callable,
-    pub is_last_turn: Callable,
+    pub ways_on: Callable,
     pub async_attempts: Callable,
 }
 

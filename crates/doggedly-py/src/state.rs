@@ -373,16 +373,25 @@ impl CallState {
                 let limits = upstream.map(|it| it.get().limits.after(attempt, clock::now));
                 return self.succeeded(result, None, &limits.unwrap_or_default()).map(|()| true);
             }
-            (Some(refusal), true) => {
-                self.history().inner_attempts = None;
-                self.judge(py, refusal, Outcome::Unheeding(held()))?;
-            }
+            (Some(refusal), true) => self.went_past(py, refusal, Outcome::Unheeding(held()))?,
             (refusal, false) => {
                 let unmet = self.read(Observation::of_unmet(result)?);
                 self.judge(py, refusal.unwrap_or(unmet), Outcome::Unmet(held()))?;
             }
         }
         Ok(false)
+    }
+
+    /// The refusal that fails the block in flight although it ends well, if there is one.
+    #[inline]
+    pub fn hidden_refusal(&self) -> Option<Failure> {
+        self.scopes.attempt()?.get().used()?.hidden_refusal()
+    }
+
+    /// Reports a response that the attempt went past.
+    pub fn went_past(&mut self, py: Python<'_>, refusal: Failure, left: Outcome) -> PyResult<()> {
+        self.history().inner_attempts = None;
+        self.judge(py, refusal, left)
     }
 
     /// Reports a success. An async `on_success` is left for [`take_hook`](Self::take_hook).

@@ -1,12 +1,12 @@
 //! `Policy.judge` and `Policy.watch`, for attempts that a broker makes.
 
 use doggedly_core as engine;
-use doggedly_core::{Kind, Next, Progress, Reason, Tick, Unsafe, Work, format_duration};
+use doggedly_core::{Failure, Kind, Next, Progress, Reason, Tick, Unsafe, Work, format_duration};
 use pyo3::exceptions::{PyBaseException, PyException, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 
-use crate::ending::summary;
+use crate::ending::{refused_block, summary};
 use crate::interpreter::wrong_type;
 use crate::observation::Observation;
 use crate::options::{Options, Taker};
@@ -145,7 +145,7 @@ impl Verdict {
     }
 }
 
-/// A block whose writes are seen. The error that leaves it carries them to `judge`.
+/// A block whose writes and responses are seen. The error that leaves it carries them to `judge`.
 #[pyclass(module = "doggedly._native")]
 pub struct Watched {
     policy: engine::Policy,
@@ -155,6 +155,27 @@ pub struct Watched {
 impl Watched {
     pub fn new(policy: engine::Policy) -> Self {
         Self { policy, inside: None }
+    }
+
+    /// Leaves on the block's error what `doggedly._observe` could not tell from it, as plain values.
+    /// `is_stand_in` says that the block ran to its end, and the error only stands for the failure.
+    fn mark(
+        &self,
+        scope: &Scope,
+        error: &Bound<'_, PyBaseException>,
+        mut failure: Failure,
+        is_stand_in: bool,
+    ) -> PyResult<()> {
+        let shown = (failure.cause, failure.hints);
+        scope.review(error.py(), &mut failure, None)?;
+        scope.engine.conclude(&self.policy, failure);
+        let says_less = is_stand_in || shown != (failure.cause, failure.hints);
+        let after = failure.hints.retry_after.map(|wait| wait.as_secs_f64());
+        let meaning = says_less.then(|| (failure.kind(&self.policy).as_str(), after));
+        let is_applied = is_stand_in && self.policy.idempotent() == Some(false);
+        let itself = || Unsafe::applied("work that is not idempotent").to_string();
+        let written = danger(&scope.engine).or_else(|| is_applied.then(itself));
+        error.getattr("__dict__")?.set_item("_doggedly_watched", (written, meaning))
     }
 }
 
@@ -173,24 +194,28 @@ impl Watched {
         Ok(())
     }
 
-    #[pyo3(signature = (_kind, error, _traceback, /))]
+    #[pyo3(signature = (kind, error, _traceback, /))]
     fn __exit__(
         &mut self,
-        _kind: &Bound<'_, PyAny>,
+        kind: &Bound<'_, PyAny>,
         error: Option<&Bound<'_, PyBaseException>>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let Some((scope, entered)) = self.inside.take() else { return Ok(()) };
         drop(entered);
         let scope = scope.get();
-        let marked = error.map_or(Ok(()), |error| {
-            let mut failure = Observation::of(error)?.failure;
-            scope.review(error.py(), &mut failure, None)?;
-            scope.engine.conclude(&self.policy, failure);
-            // `doggedly._observe` reads it.
-            error.getattr("__dict__")?.set_item("_doggedly_written", danger(&scope.engine))
-        });
-        scope.close(error.is_none());
-        marked
+        let ended = match (error, scope.engine.hidden_refusal()) {
+            (Some(error), _) => {
+                Observation::of(error).and_then(|seen| self.mark(scope, error, seen.failure, false))
+            }
+            (None, Some(refusal)) => {
+                let error = refused_block(kind.py(), &refusal, "");
+                self.mark(scope, &error, refusal, true)
+                    .and(Err(PyErr::from_value(error.into_any())))
+            }
+            (None, None) => Ok(()),
+        };
+        scope.close(error.is_none() && ended.is_ok());
+        ended
     }
 }

@@ -47,12 +47,17 @@ impl Scope {
         }
     }
 
+    /// The failure of an attempt that has returned, if it went past a refusal that the code could
+    /// not see. Such an attempt is no success, even where it cannot be repeated.
+    pub fn hidden_refusal(&self) -> Option<Failure> {
+        self.passed_over().filter(is_hidden)
+    }
+
     /// The failure of an attempt that has returned, if it went past a response that another attempt
     /// can mend. One that the code could see counts only while there is such an attempt to be had
     /// after the `made` ones, since the result may be what it means to say of that response.
     pub fn unheeded(&self, made: u32) -> Option<Failure> {
-        let failure = self.state().responses.failure().filter(|it| it.http_status().is_some())?;
-        let failure = Failure { work: None, ..failure };
+        let failure = self.passed_over()?;
         let policy = self.policy();
         let reading = classify::read(policy, Default::default(), &failure);
         let can_be_repeated = || {
@@ -62,8 +67,13 @@ impl Scope {
                 && self.danger().is_none()
                 && self.state().gave_up[reading.kind as usize].is_none()
         };
+        (is_hidden(&failure) || can_be_repeated()).then_some(failure)
+    }
+
+    fn passed_over(&self) -> Option<Failure> {
+        let failure = self.state().responses.failure().filter(|it| it.http_status().is_some())?;
         // The rest of the work has run to its end.
-        (is_hidden(&failure) || can_be_repeated()).then(|| failure.with_earlier_delivery())
+        Some(Failure { work: None, ..failure }.with_earlier_delivery())
     }
 
     /// Judges an error that says too little by the request that failed before it. A library may

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ._native import Retrier, Scope, Tally
 
 scope: ContextVar[Scope | None] = ContextVar("doggedly.scope", default=None)
+# Between two attempts, as in a hook: the one that has failed.
+failed: ContextVar[Scope | None] = ContextVar("doggedly.failed", default=None)
 # The scopes that are tied to a frame of ours instead, by its id; None for one between attempts.
 frames: dict[int, Scope | None] = {}
 marked: ContextVar[bool | None] = ContextVar("doggedly.idempotent", default=None)

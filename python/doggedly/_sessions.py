@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from itertools import pairwise
 
+from . import _edits
+from ._context import failed
 from ._native import current_scope
 from ._patching import when_imported, wrap
 
@@ -12,25 +14,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ._native import Scope
+
 # On an object's state: the attempt that added it last, or None.
 _OWNER = "_doggedly_owner"
 # On a modified object's state: each attempt that changed it, and None for code outside them.
 _EDITORS = "_doggedly_editors"
 # On a transaction: the owners of what is lost unless it commits, and the driver cannot attribute.
 _UNCOMMITTED = "_doggedly_uncommitted"
-# On a transaction: for each attribute that an attempt set, the attempt and what it found there.
-_FOUND = "_doggedly_found"
-# On a transaction: the attributes that were set on top of another attempt's change.
-_CHANGED_AGAIN = "_doggedly_changed_again"
+# On an object's state: the attempt in or after which a close detached it, unless that added it.
+_DETACHED_IN = "_doggedly_detached_in"
 # On a transaction: the attempts that have added objects since the last flush, in their order.
 _ADDERS = "_doggedly_adders"
-
-_SEQUENCES = (str, bytes, list)
 
 
 def _adding(save: Any) -> Any:
     def wrapper(session: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         scope = vars(state)[_OWNER] = current_scope()
+        vars(state).pop(_DETACHED_IN, None)
         result = save(session, state, *args, **kwargs)
         if scope and state.key is None and (transaction := _innermost(session)):
             vars(transaction).setdefault(_ADDERS, {})[scope] = None
@@ -39,48 +40,38 @@ def _adding(save: Any) -> Any:
     return wrapper
 
 
-def _editing(modify: Any) -> Any:
-    def wrapper(state: Any, dict_: Any, attr: Any, *args: Any, **kwargs: Any) -> None:
-        was_modified = state.modified
-        modify(state, dict_, attr, *args, **kwargs)
-        if state.key is None:
-            return  # An object that is not stored yet keeps its values through a rollback.
-        scope = current_scope()
-        if was_modified and (editors := getattr(state, _EDITORS, None)):
-            editors.add(scope)
-        else:
-            setattr(state, _EDITORS, {scope})
-        if scope and attr is not None:
-            _note_found(scope, state, attr.key, dict_.get(attr.key))
+def _reading(get: Any) -> Any:
+    attributes, json = sys.modules["sqlalchemy.orm.attributes"], (dict, list)
+
+    def wrapper(attribute: Any, instance: Any, owner: Any = None) -> Any:
+        value = get(attribute, instance, owner)
+        if isinstance(value, json) and not attribute.impl.collection and (scope := current_scope()):
+            _edits.note(scope, attributes.instance_state(instance), attribute.key, value)
+        return value
 
     return wrapper
 
 
-def _note_found(scope: Any, state: Any, name: str, found: object) -> None:
-    if state.session and (transaction := _innermost(state.session)):
-        notes = vars(transaction).setdefault(_FOUND, {})
-        owner, before = notes.setdefault((state, name), (scope, found))
-        if owner != scope:
-            notes[state, name] = scope, found
-            change = scope, owner, state, name, before, found
-            vars(transaction).setdefault(_CHANGED_AGAIN, []).append(change)
+def _editing(modify: Any) -> Any:
+    def wrapper(state: Any, dict_: Any, attr: Any, *args: Any, **kwargs: Any) -> None:
+        is_stored = state.key is not None
+        if not (is_stored or (attr is not None and attr.key in dict_)):
+            modify(state, dict_, attr, *args, **kwargs)  # As in a constructor.
+            return
+        scope, was_modified = current_scope(), state.modified
+        if scope and not state.session_id and (earlier := vars(state).get(_DETACHED_IN)):
+            scope.changes_detached(earlier)
+        modify(state, dict_, attr, *args, **kwargs)
+        if scope and attr is not None and not attr.collection:
+            _edits.note(scope, state, attr.key, dict_.get(attr.key), "is_userland" in kwargs)
+        if not is_stored:
+            return  # It keeps its values through a rollback.
+        if was_modified and (editors := getattr(state, _EDITORS, None)):
+            editors.add(scope)
+        else:
+            setattr(state, _EDITORS, {scope})
 
-
-def _adds_up(first: Any, second: Any, third: Any) -> bool:
-    """`balance -= 10` and `log += line` do, over two attempts. A status set again does not."""
-    from numbers import Number  # Not at the top, since every program imports this module.
-
-    if isinstance(second, dict) and isinstance(third, dict):
-        earlier = first if isinstance(first, dict) else {}
-        return any(_adds_up(earlier.get(key), it, third.get(key)) for key, it in second.items())
-    if isinstance(second, _SEQUENCES):
-        return _extends(second[:0] if first is None else first, second) and _extends(second, third)
-    return all(isinstance(it, Number) for it in (first, second, third)) and first != second != third
-
-
-def _extends(part: Any, whole: Any) -> bool:
-    is_longer = all(isinstance(it, _SEQUENCES) for it in (part, whole)) and len(part) < len(whole)
-    return is_longer and part in (whole[: len(part)], whole[len(whole) - len(part) :])
+    return wrapper
 
 
 def _innermost(session: Any) -> Any:
@@ -107,22 +98,20 @@ def _note_uncommitted(session: Any, owners: set[Any]) -> None:
 
 def _flushing(session: Any, *_: object) -> None:
     scope, transaction = current_scope(), _innermost(session)
-    notes = vars(transaction) if transaction else {}
-    if not (scope or _ADDERS in notes or _CHANGED_AGAIN in notes):
-        return
+    notes, states = (
+        vars(transaction) if transaction else {},
+        [*session._dirty_states, *session._new],
+    )
     owners = {vars(state).get(_OWNER) for state in session._new}
     # The caller may flush once the call is over, so each later attempt answers for the one before.
     repeats = [(later, it) for it, later in pairwise(notes.get(_ADDERS, ())) if it in owners]
-    repeats += [
-        (later, owner)
-        for later, owner, state, name, before, found in notes.get(_CHANGED_AGAIN, ())
-        if _adds_up(before, found, state.dict.get(name, found))
-    ]
+    repeats += [pair for state in states for pair in _edits.doubled(state)]
     repeats += [(scope, owner) for owner in owners if scope and owner]
     for later, owner in repeats:
         later.sends_write_of(owner, "a SQLAlchemy session")
     notes.pop(_ADDERS, None)
-    notes.pop(_CHANGED_AGAIN, None)
+    for state in states:
+        _edits.flushed(state, scope)
     if scope:
         _note_uncommitted(session, owners | _editors(session))
 
@@ -131,9 +120,12 @@ def _emptying(expunge_all: Any) -> Any:
     """As on closing. An object keeps its edits, for an attempt that adds it to a session itself."""
 
     def wrapper(session: Any) -> Any:
-        if scope := current_scope():
-            left = [it for it in session._dirty_states if vars(it).get(_OWNER) != scope]
-            _lose({editor for it in left for editor in getattr(it, _EDITORS, ())})
+        for scope in _attempts():
+            for state in session.identity_map.all_states():
+                if vars(state).get(_OWNER) is not scope:
+                    vars(state)[_DETACHED_IN] = scope
+                    for editor in getattr(state, _EDITORS, ()) if state.modified else ():
+                        scope.loses_write_of(editor)
         return expunge_all(session)
 
     return wrapper
@@ -157,9 +149,14 @@ def _dropped(session: Any, state: Any) -> None:
 
 
 def _lose(owners: Any) -> None:
-    if owners and (scope := current_scope()):
+    for scope in _attempts() if owners else ():
         for owner in owners:
             scope.loses_write_of(owner)
+
+
+def _attempts() -> list[Scope]:
+    """Those whose repeats would go without what is dropped here."""
+    return [it for it in (current_scope(), failed.get()) if it]
 
 
 def _watch(orm: Any) -> None:
@@ -169,6 +166,9 @@ def _watch(orm: Any) -> None:
     wrap(orm.Session, "expunge_all", _emptying)
     wrap(orm.Session, "_delete_impl", _deleting)
     wrap(orm.InstanceState, "_modified_event", _editing)
+    wrap(orm.InstanceState, "_expire", _edits.expiring)
+    wrap(orm.InstanceState, "_expire_attributes", _edits.expiring_some)
+    wrap(orm.InstrumentedAttribute, "__get__", _reading)
     listen(orm.Session, "after_rollback", _rolled_back)
     listen(orm.Session, "before_flush", _flushing)
     listen(orm.Session, "after_commit", _committed)

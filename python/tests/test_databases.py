@@ -1,6 +1,7 @@
 """Conflicts and lost connections, on real databases and through real drivers."""
 
 import asyncio
+import copy
 import csv
 import io
 import sqlite3
@@ -20,9 +21,11 @@ import pymysql
 import pytest
 import sqlalchemy
 import sqlalchemy.orm
+from sqlalchemy.ext.mutable import MutableDict
+from sqlalchemy.orm.attributes import flag_modified
 from support import Script, free_port, listens, python, wait_until
 
-from doggedly import Again, GaveUp, idempotent, retry, why
+from doggedly import Again, GaveUp, attempts, idempotent, retry, why
 
 SERIALIZABLE = "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"
 
@@ -665,6 +668,7 @@ class Invoice(Model):
     paid = sqlalchemy.Column(sqlalchemy.Integer)
     note = sqlalchemy.Column(sqlalchemy.String)
     details = sqlalchemy.Column(sqlalchemy.JSON, default={"paid": 1, "payments": [1]})
+    tracked = sqlalchemy.Column(MutableDict.as_mutable(sqlalchemy.JSON()), default={"paid": 1})
 
 
 @pytest.fixture
@@ -750,6 +754,8 @@ def test_a_rollback_is_retried_only_if_the_changes_that_it_undid_are_the_attempt
         ("note", lambda it: f"{uuid.uuid4()};{it or ''}", True),
         ("details", lambda it: it | {"payments": [*it["payments"], 10]}, True),
         ("details", lambda it: it | {"paid": it["paid"] + 10}, True),
+        ("details", lambda it: it | {"tip": it.get("tip", 0) + 10}, True),
+        ("details", lambda it: it["payments"].append(10) or it | {"paid": 11}, True),
         ("details", lambda it: it | {"receipt": uuid.uuid4().hex, "paid": 11}, False),
     ],
 )
@@ -764,6 +770,207 @@ def test_text_and_json_do_not_grow_over_attempts(session, name, change, adds_up)
         assert verdict(attempt).reason == "unsafe"
     else:
         retry(attempt, wait=0)()
+
+
+def add_ten(json):
+    json["paid"] += 10
+
+
+def append_ten(json):
+    json.setdefault("payments", []).append({"cents": 10})
+
+
+def set_eleven(json):
+    json["paid"], json["receipt"] = 11, uuid.uuid4().hex
+
+
+@pytest.mark.parametrize("name", ["details", "tracked"])
+@pytest.mark.parametrize("change", [add_ten, append_ten, set_eleven])
+@pytest.mark.parametrize("order", ["change flag fail", "change fail flag", "fail change flag"])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_json_that_is_changed_in_place_does_not_grow(session, name, change, order, rolls_back):
+    invoice = session.query(Invoice).one()
+    change(once_changed := copy.deepcopy(dict(getattr(invoice, name))))
+    steps = {
+        "change": lambda: change(getattr(invoice, name)),
+        "flag": lambda: flag_modified(invoice, name),
+        "fail": Script(ConnectionError, None),
+    }
+
+    def attempt():
+        for step in order.split():
+            steps[step]()
+        session.commit()
+
+    hook = (lambda _: session.rollback()) if rolls_back else None
+    if rolls_back or change is set_eleven or order.startswith("fail"):
+        retry(attempt, wait=0, on_retry=hook)()
+        assert getattr(invoice, name) | {"receipt": 0} == once_changed | {"receipt": 0}
+    else:
+        assert verdict(attempt).reason == "unsafe"
+
+
+@pytest.mark.parametrize("change", [add_ten, set_eleven])
+def test_json_that_the_caller_has_taken_out_does_not_grow(session, change):
+    invoice, step = session.query(Invoice).one(), Script(ConnectionError, None)
+    json = invoice.tracked
+
+    def attempt():
+        change(json), step(), session.commit()
+
+    if change is add_ten:
+        assert verdict(attempt).reason == "unsafe"
+    else:
+        retry(attempt, wait=0)()
+        assert invoice.tracked["paid"] == 11
+
+
+def test_a_change_is_remembered_through_an_attempt_that_makes_none(session):
+    invoice = session.query(Invoice).one()
+    first, second = Script(None, ConnectionError, None), Script(ConnectionError, None)
+
+    def attempt():
+        details = invoice.details
+        session.flush(), first(), add_ten(details), second()
+        flag_modified(invoice, "details"), session.commit()
+
+    with pytest.raises(ConnectionError) as caught:
+        retry(attempt, wait=0)()
+    assert why(caught.value) == ("unsafe", "connection", 3)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("name", ["paid", "tracked"])
+def test_changes_do_not_add_up_on_an_object_that_outlasts_its_sessions(session, name, is_stored):
+    invoice = session.query(Invoice).one() if is_stored else Invoice(paid=1, tracked={"paid": 1})
+    session.close()
+    step = Script(ConnectionError, None)
+
+    def attempt():
+        with sqlalchemy.orm.Session(session.bind) as own:
+            own.add(invoice)
+            if name == "paid":
+                invoice.paid += 10
+            else:
+                add_ten(invoice.tracked)
+            step(), own.commit()
+
+    assert verdict(attempt).reason == "unsafe"
+
+
+def test_a_value_that_is_loaded_anew_is_no_failed_attempts(session):
+    invoice = session.query(Invoice).one()
+
+    def conflict():
+        session.rollback()
+        with idempotent(), session.bind.begin() as other:
+            other.exec_driver_sql("UPDATE invoices SET paid = 5")
+        raise ConnectionError
+
+    def attempt(step):
+        invoice.paid += 10
+        step(), session.commit()
+
+    retry(attempt, wait=0)(once(conflict))
+    assert invoice.paid == 15
+
+
+def with_a_hook(name):
+    def drive(attempt, between):
+        hook = {name: lambda event: (between() if is_due(event) else None) or 0}
+        retry(attempt, **{"wait": 0} | hook)()
+
+    def is_due(event):
+        return name != "on_attempt" or event.attempt > 1
+
+    return pytest.param(drive, id=name)
+
+
+def with_an_async_hook(attempt, between):
+    async def call():
+        attempt()
+
+    async def hook(_):
+        await asyncio.sleep(0)
+        between()
+
+    asyncio.run(retry(call, wait=0, on_retry=hook)())
+
+
+def with_a_hook_of_a_block(attempt, between):
+    for each in attempts(wait=0, on_retry=lambda _: between()):
+        with each:
+            attempt()
+
+
+every_hook = pytest.mark.parametrize(
+    "drive",
+    [
+        *map(with_a_hook, ["on_retry", "on_attempt", "wait"]),
+        with_an_async_hook,
+        with_a_hook_of_a_block,
+    ],
+)
+
+
+@every_hook
+@pytest.mark.parametrize("end", ["close", "rollback"])
+@pytest.mark.parametrize("change", ["edit", "add", "delete", "execute"])
+def test_a_hook_that_drops_the_callers_change_stops_the_call(session, drive, end, change):
+    invoice, step = session.query(Invoice).one(), Script(ConnectionError, None)
+    {
+        "edit": lambda: setattr(invoice, "paid", 2),
+        "add": lambda: session.add(Invoice()),
+        "delete": lambda: session.delete(invoice),
+        "execute": lambda: session.execute(sqlalchemy.update(Invoice).values(note="sent")),
+    }[change]()
+    with pytest.raises(ConnectionError) as caught:
+        drive(lambda: (step(), session.commit()), getattr(session, end))
+    assert (why(caught.value).reason, step.calls) == ("unsafe", 1)
+
+
+@every_hook
+@pytest.mark.parametrize("end", ["close", "rollback"])
+def test_a_hook_may_drop_what_the_failed_attempt_has_left(session, drive, end):
+    step = Script(ConnectionError, None)
+
+    def attempt():
+        session.query(Invoice).one().paid += 10
+        session.add(Invoice(paid=0)), step(), session.commit()
+
+    drive(attempt, getattr(session, end))
+    assert [it.paid for it in session.query(Invoice)] == [11, 0]
+
+
+def test_a_loop_that_drops_the_callers_change_between_its_attempts_is_stopped(session):
+    step = Script(ConnectionError, None)
+    session.add(Invoice())
+    with pytest.raises(GaveUp) as caught:
+        for attempt in attempts(wait=0):
+            with attempt:
+                step(), session.commit()
+            session.close()
+    assert (why(caught.value).reason, step.calls) == ("unsafe", 1)
+
+
+@pytest.mark.parametrize("by", ["hook", "attempt"])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_an_object_that_a_close_has_detached_is_not_changed_in_vain(session, by, is_added):
+    invoice, step = session.query(Invoice).one(), Script(ConnectionError, None)
+
+    def attempt():
+        with session if by == "attempt" else nullcontext():
+            if is_added:
+                session.add(invoice)
+            invoice.paid = 11
+            step(), session.commit()
+
+    hook = (lambda _: session.close()) if by == "hook" else None
+    if is_added:
+        retry(attempt, wait=0, on_retry=hook)()
+        assert session.query(Invoice).one().paid == 11
+    else:
+        assert verdict(attempt, on_retry=hook, idempotent=True).reason == "unsafe"
 
 
 @pytest.mark.parametrize("by", ["caller", "caller, for the attempt to add", "attempt"])

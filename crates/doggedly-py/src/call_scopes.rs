@@ -4,7 +4,7 @@ use doggedly_core as engine;
 use doggedly_core::{Failure, Policy, Tick};
 use pyo3::prelude::*;
 
-use crate::scope::{self, Entered, Scope, Wrapper};
+use crate::scope::{self, Between, Entered, Scope, Wrapper};
 
 /// The scopes of one call. None is made until something needs it.
 #[derive(Default)]
@@ -19,6 +19,7 @@ pub struct Scopes {
     own: Option<engine::Scope>,
     attempt: Option<Py<Scope>>,
     entered: Option<Entered>,
+    between: Option<Between>,
     has_failed: bool,
 }
 
@@ -78,6 +79,7 @@ impl Scopes {
             let wrapper = if stood_aside { Wrapper::nearest(py)? } else { None };
             return wrapper.map_or(Ok(()), |wrapper| wrapper.rejoin());
         }
+        self.between = None;
         self.stand_aside(py)?;
         let outer = self.outer(py)?.cloned();
         let attempt = if outer.is_none() && self.own.is_none() {
@@ -143,16 +145,20 @@ impl Scopes {
     }
 
     /// Adds what happened inside the attempt that has [ended](Self::end) to its failure.
+    /// `runs_between` says that the caller's code may run before the next.
     pub fn conclude(
         &mut self,
         py: Python<'_>,
         policy: &Policy,
         mut failure: Failure,
+        runs_between: bool,
         arguments: impl FnOnce() -> PyResult<Option<Py<PyAny>>>,
     ) -> PyResult<Failure> {
-        if self.attempt.is_none() && scope::any_unreadable(py) {
-            let own = self.own.insert(engine::Scope::new(policy, None));
-            self.attempt = Some(Scope::of_attempt(py, own, None)?.unbind());
+        if self.attempt.is_none() && (runs_between || scope::any_unreadable(py)) {
+            let outer = self.outer(py)?.cloned();
+            let within = outer.as_ref().map(|outer| outer.get().engine.clone());
+            let own = self.own.insert(engine::Scope::new(policy, within));
+            self.attempt = Some(Scope::of_attempt(py, own, outer.as_ref())?.unbind());
         }
         let Some(attempt) = self.attempt.take() else {
             return Ok(failure);
@@ -160,7 +166,14 @@ impl Scopes {
         self.has_failed = true;
         self.own.get_or_insert_with(|| attempt.get().engine.clone());
         attempt.get().review(py, &mut failure, arguments()?.as_ref())?;
+        self.between = runs_between.then(|| Between::new(attempt.bind(py))).transpose()?;
         Ok(attempt.get().engine.conclude(policy, failure))
+    }
+
+    /// Whether the caller's code has, since the last attempt, lost a write that the next relies on.
+    #[inline]
+    pub fn is_forbidden(&self) -> bool {
+        self.between.is_some() && self.own.as_ref().is_some_and(engine::Scope::is_forbidden)
     }
 
     /// Whether the call has a scope, which may refuse a later attempt's write.
@@ -181,7 +194,7 @@ impl Scopes {
     /// Ends the call.
     #[inline]
     pub fn close(&mut self) {
-        self.entered = None;
+        (self.entered, self.between) = (None, None);
         if let Some(attempt) = self.attempt.take() {
             attempt.get().close(!self.has_failed);
         } else if let Some(own) = &self.own {

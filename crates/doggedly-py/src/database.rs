@@ -9,7 +9,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyType};
 
-use crate::{context, scope};
+use crate::context;
+use crate::scope::{self, Between};
 
 /// A database's error code.
 #[pyclass(frozen, module = "doggedly._native")]
@@ -155,7 +156,9 @@ impl Database {
             }
             transaction.send(statement, state != State::Autocommit, scope, is_idempotent)
         });
-        let sent = Some(sent.map_err(|stopped| scope::refusal(py, stopped))?);
+        let sent = sent.map_err(|stopped| scope::refusal(py, stopped))?;
+        let failed = if is_pending { Between::current(py)? } else { None };
+        let sent = Some(sent.after(failed.map(|failed| failed.get().engine.clone())));
         Ok(Some(InFlight {
             database: this.clone().unbind(),
             connection: connection.unbind(),

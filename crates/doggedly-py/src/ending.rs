@@ -45,7 +45,7 @@ impl Outcome {
         }
     }
 
-    /// The error for a call that was stopped before any attempt.
+    /// The error for a call that was stopped before an attempt, and has none of its own.
     pub fn refusal(py: Python<'_>, reason: Reason, upstream: Option<&Upstream>, now: Tick) -> Self {
         let package = package::get();
         let name = upstream.map_or("the upstream", |upstream| upstream.name());
@@ -62,6 +62,7 @@ impl Outcome {
             (Reason::CircuitOpen, _) => {
                 package.circuit_open.error(py, (format!("the breaker of {name} is open"),))
             }
+            (Reason::Unsafe, _) => package.gave_up.error(py, ("the work is not repeated",)),
             _ => package.gave_up.error(py, (format!("{name} takes no calls now: {reason}"),)),
         };
         Self::Raised(error.into_value(py))

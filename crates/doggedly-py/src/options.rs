@@ -203,6 +203,12 @@ impl Options {
             || self.options[Given::OnSuccess as usize].is_some()
     }
 
+    /// Whether a function of the caller's runs between two attempts.
+    pub fn has_hook_between_attempts(&self) -> bool {
+        let hooks = [Given::Wait, Given::OnRetry, Given::OnAttempt];
+        hooks.iter().any(|hook| self.options[*hook as usize].is_some())
+    }
+
     #[inline]
     pub fn given<'a, 'py>(
         &'a self,

@@ -274,6 +274,24 @@ impl Scope {
         self.engine.rereads(&reader.engine, data).map_err(|stopped| refusal(py, stopped))
     }
 
+    /// Whether this repeats the attempt `earlier`, and is bound by its writes.
+    #[pyo3(signature = (earlier, /))]
+    fn repeats(&self, earlier: &Self) -> bool {
+        self.engine.repeats(&earlier.engine)
+    }
+
+    /// Whether the two lie in one call, at whatever depth.
+    #[pyo3(signature = (other, /))]
+    fn shares_call_with(&self, other: &Self) -> bool {
+        self.engine.shares_call_with(&other.engine)
+    }
+
+    /// Raises if this repeats the attempt `earlier`, which has left the object without a session.
+    #[pyo3(signature = (earlier, /))]
+    fn changes_detached(&self, py: Python<'_>, earlier: &Self) -> PyResult<()> {
+        self.engine.changes_detached(&earlier.engine).map_err(|stopped| refusal(py, stopped))
+    }
+
     /// Has `check(is_cut)` called if this attempt or one around it fails. It is told whether that
     /// was for a broken connection, and says whether a body is left half read.
     #[pyo3(signature = (check, /))]
@@ -331,6 +349,28 @@ impl Drop for Entered {
         }
         // This fails for a coroutine that is collected elsewhere; a closed scope does no harm.
         clean_up(|py| drop(package::get().reset_scope.call(py, (&self.token,))));
+    }
+}
+
+/// Makes a failed attempt known to all that is called until this is dropped. That is no part of the
+/// attempt, but what it rolls back is just as lost to the next.
+pub struct Between(Py<PyAny>);
+
+impl Between {
+    pub fn new(failed: &Bound<'_, Scope>) -> PyResult<Self> {
+        Ok(Self(package::get().set_failed.call(failed.py(), (failed,))?.unbind()))
+    }
+
+    /// The attempt after which the running code comes, if it runs between two.
+    pub fn current(py: Python<'_>) -> PyResult<Option<Bound<'_, Scope>>> {
+        let failed = package::get().get_failed.call(py, ())?;
+        Ok(if failed.is_none() { None } else { Some(failed.cast_into()?) })
+    }
+}
+
+impl Drop for Between {
+    fn drop(&mut self) {
+        clean_up(|py| drop(package::get().reset_failed.call(py, (&self.0,))));
     }
 }
 

@@ -265,6 +265,9 @@ impl CallState {
     /// Starts an attempt that has its permit.
     #[inline]
     fn go(&mut self, py: Python<'_>) -> PyResult<Step> {
+        if self.scopes.is_forbidden() {
+            return self.stop(py, Reason::Unsafe);
+        }
         let now = self.started + self.offset;
         self.cut = self.engine.cut_at(|| now).map(|cut| cut - self.offset);
         if let Subject::Code(_) = self.subject {
@@ -299,11 +302,12 @@ impl CallState {
         if let Some(waiter) = history.waiter.take() {
             waiter.leave();
         }
-        Ok(match (history.hook.take(), history.stopped) {
-            (Some(hook), _) => Some(Step::Await(hook)),
-            (None, Some(_)) => Some(Step::Stop),
-            (None, None) => history.backoff.take().map(|wait| self.pause(py, wait)).transpose()?,
-        })
+        match (history.hook.take(), history.stopped) {
+            (Some(hook), _) => Ok(Some(Step::Await(hook))),
+            (None, Some(_)) => Ok(Some(Step::Stop)),
+            (None, None) if self.scopes.is_forbidden() => self.stop(py, Reason::Unsafe).map(Some),
+            (None, None) => self.history().backoff.take().map(|it| self.pause(py, it)).transpose(),
+        }
     }
 
     #[cold]
@@ -315,15 +319,21 @@ impl CallState {
             engine::Step::WaitUntil(then)
                 if self.engine.deadline().is_none_or(|end| then <= end) =>
             {
-                return self.pause(py, then - now);
+                self.pause(py, then - now)
             }
             engine::Step::WaitForSlot(freed) => {
                 self.history().waiter = Some(SlotWaiter(freed));
-                return Ok(Step::Slot);
+                Ok(Step::Slot)
             }
-            engine::Step::Stop(reason) => self.give_up(py, reason)?,
-            engine::Step::WaitUntil(_) | engine::Step::Go => self.give_up(py, Reason::Deadline)?,
+            engine::Step::Stop(reason) => self.stop(py, reason),
+            engine::Step::WaitUntil(_) | engine::Step::Go => self.stop(py, Reason::Deadline),
         }
+    }
+
+    /// Gives up in place of an attempt.
+    #[cold]
+    fn stop(&mut self, py: Python<'_>, reason: Reason) -> PyResult<Step> {
+        self.give_up(py, reason)?;
         Ok(self.history().hook.take().map_or(Step::Stop, Step::Await))
     }
 
@@ -450,10 +460,12 @@ impl CallState {
         self.postponed = false;
         self.scopes.end(py)?;
         self.obey_outer_limit(py)?;
+        let is_block = matches!(self.subject, Subject::Code(None));
         let mut failure = match &self.subject {
             Subject::Code(arguments) => {
                 let arguments = || arguments.as_ref().map(|it| it.into_py_any(py)).transpose();
-                self.scopes.conclude(py, self.engine.policy(), failure, arguments)?
+                let runs_between = is_block || self.options.get().has_hook_between_attempts();
+                self.scopes.conclude(py, self.engine.policy(), failure, runs_between, arguments)?
             }
             Subject::Request(_) => failure,
             Subject::Copy => Hedge::lost(failure),
@@ -498,9 +510,12 @@ impl CallState {
             let (attempt, wait) = (report.record.attempt, format_duration(wait));
             Ok(format!("attempt {attempt} failed {}; retrying in {wait}", report.cause(py)?))
         })?;
+        if self.scopes.is_forbidden() && !self.has_hook_to_await() {
+            return self.give_up(py, Reason::Unsafe);
+        }
         // A block's error holds the frame that holds its loop, which then cannot notice a `break`.
-        let is_block = matches!(self.subject, Subject::Code(None));
         let may_be_refused = self.engine.upstream().is_some()
+            || self.has_hook_to_await()
             || self.engine.deadline().is_some()
             || work.keyed
             || if is_block { self.scopes.has_keyed_writes() } else { self.scopes.is_made() };

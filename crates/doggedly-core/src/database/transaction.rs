@@ -26,6 +26,7 @@ enum Pending {
 pub struct InFlight {
     statement: Statement,
     scope: Option<Scope>,
+    failed: Option<Scope>,
     write: Option<Write>,
     was_in_transaction: bool,
 }
@@ -76,7 +77,7 @@ impl Transaction {
         if let [Step::Commit, _, ..] = *statement.steps {
             self.pending.clear(); // That commit holds even if the rest fails.
         }
-        Ok(InFlight { statement, scope, write, was_in_transaction: in_transaction })
+        Ok(InFlight { statement, scope, failed: None, write, was_in_transaction: in_transaction })
     }
 
     /// Reports how a statement ended, how many `rows` it changed if that is known, and whether the
@@ -191,7 +192,8 @@ impl Transaction {
         for pending in self.pending.drain(start..) {
             if let Pending::Write(owner, write) = pending {
                 write.into_iter().for_each(|mut write| write.ended(false));
-                by.scope.iter().for_each(|scope| scope.loses_write_of(owner.as_ref()));
+                let losers = by.scope.iter().chain(&by.failed);
+                losers.for_each(|scope| scope.loses_write_of(owner.as_ref()));
             }
         }
     }
@@ -216,6 +218,12 @@ impl Transaction {
 }
 
 impl InFlight {
+    /// Says that it is sent between a failed attempt and the next, which needs what it may undo.
+    #[must_use]
+    pub fn after(self, failed: Option<Scope>) -> Self {
+        Self { failed, ..self }
+    }
+
     fn undo(&mut self) {
         if let Some(mut write) = self.write.take() {
             write.ended(false);

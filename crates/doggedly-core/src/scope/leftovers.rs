@@ -91,14 +91,33 @@ impl Scope {
         self.refuse_after(earlier, Unsafe { write: name.into(), cause: UnsafeCause::Queued })
     }
 
-    fn refuse_after(&self, earlier: &Scope, danger: Unsafe) -> Result<(), Stopped> {
-        // A repeat of what is idempotent is harmless. A loss is not.
-        let marked = (danger.cause == UnsafeCause::Spent).then_some(false);
-        let is_repeated = |then: &Scope| {
+    /// Refuses to change an object that `earlier` has left without a session to write it, if this
+    /// repeats that attempt.
+    pub fn changes_detached(&self, earlier: &Scope) -> Result<(), Stopped> {
+        self.refuse_after(earlier, Unsafe { write: Box::default(), cause: UnsafeCause::Detached })
+    }
+
+    /// Whether this repeats the attempt `earlier`, or one around it, and is bound by its writes.
+    pub fn repeats(&self, earlier: &Scope) -> bool {
+        self.follows(earlier, None)
+    }
+
+    /// Whether the two lie in one call, at whatever depth.
+    pub fn shares_call_with(&self, other: &Scope) -> bool {
+        other.chain().last().is_some_and(|outermost| outermost.holds(self))
+    }
+
+    fn follows(&self, earlier: &Scope, marked: Option<bool>) -> bool {
+        earlier.bound_by(marked).any(|then| {
             then.attempt.is_some_and(|attempt| attempt < then.state().leftovers.failures)
                 && then.holds(self)
-        };
-        if !earlier.bound_by(marked).any(is_repeated) {
+        })
+    }
+
+    fn refuse_after(&self, earlier: &Scope, danger: Unsafe) -> Result<(), Stopped> {
+        // A repeat of what is idempotent is harmless. A loss is not.
+        let marked = (danger.cause != UnsafeCause::Queued).then_some(false);
+        if !self.follows(earlier, marked) {
             return Ok(());
         }
         forbid(&mut self.levels(marked), danger.clone());

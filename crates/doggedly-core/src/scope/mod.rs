@@ -193,6 +193,11 @@ impl Scope {
         forbid(&mut self.levels(None), danger);
     }
 
+    /// Whether something has ruled out another attempt, whatever error the last one ended in.
+    pub fn is_forbidden(&self) -> bool {
+        self.state().is_forbidden
+    }
+
     /// Announces work that goes on in another thread or task, until the guard is dropped. If it is
     /// still running when the attempt ends, nothing shows that it will not write.
     pub fn hand_off(&self) -> HandOff {

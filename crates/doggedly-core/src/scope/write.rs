@@ -23,6 +23,7 @@ pub struct Unsafe {
 pub(super) enum UnsafeCause {
     Applied,
     Changed,
+    Detached,
     KeyExpired,
     LeftRunning,
     Outlived,
@@ -73,6 +74,12 @@ impl fmt::Display for Unsafe {
                 return f.write_str(
                     "writes from before this attempt were undone or dropped with it, and a retry \
                      would not make them again. Retry the whole transaction",
+                );
+            }
+            UnsafeCause::Detached => {
+                return f.write_str(
+                    "this object's session was closed with a failed attempt, so a change to it \
+                     would not be written. Load it, or add it to the session, inside the retried code",
                 );
             }
             UnsafeCause::Queued => {

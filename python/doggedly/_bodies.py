@@ -93,7 +93,7 @@ def any_spent(arguments: object) -> bool:
 
 
 def _is_claimed(stream: object) -> bool:
-    return id(stream) in _read and not _read[id(stream)].is_gone()
+    return (reading := _read.get(id(stream))) is not None and not reading.is_gone()
 
 
 def with_contents(value: object) -> list[object]:

@@ -60,4 +60,10 @@ class idempotent:
         self._tokens.append(marked.set(self._safe))
 
     def __exit__(self, *exception: object) -> None:
-        marked.reset(self._tokens.pop())
+        for token in self._tokens[::-1]:
+            try:
+                marked.reset(token)
+            except (RuntimeError, ValueError):
+                continue  # It is that of another thread or task, which shares this object.
+            self._tokens.remove(token)
+            return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import partial
 
 from ._context import frames, scope
@@ -39,6 +39,20 @@ def run_handed(work: HandOff, function: Any, /, *args: Any, **kwargs: Any) -> An
     finally:
         del frames[key]
         work.end()
+
+
+def _leaving_ours_behind(start: Any) -> Any:
+    """Where threads inherit the context, one that serves everybody would for ever be in the attempt
+    or the `idempotent` block that happened to start it."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        context = Context()
+        for variable, value in copy_context().items():
+            if not variable.name.startswith("doggedly."):
+                context.run(variable.set, value)
+        return context.run(start, *args, **kwargs)
+
+    return wrapper
 
 
 def _starting_thread(start: Any) -> Any:
@@ -151,6 +165,8 @@ def _starting_greenlet(greenlet: Any) -> None:
 
 def install() -> None:
     wrap = partial(wrap_when_imported, required=True)
+    if getattr(sys.flags, "thread_inherit_context", False):  # As on free-threaded CPython.
+        wrap("threading:Thread", _leaving_ours_behind, "start")
     wrap("threading:Thread", _starting_thread, "start")
     wrap("concurrent.futures.thread:ThreadPoolExecutor", _submitting, "submit")
     wrap("concurrent.futures.process:ProcessPoolExecutor", _submitting_to_process, "submit")

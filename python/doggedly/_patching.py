@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from _thread import RLock
 from functools import update_wrapper
 
 from ._callables import is_async
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
 unreadable: dict[str, Exception] = {}
 
 _installs: dict[str, list[tuple[Install, bool]]] = {}
+
+# Of two threads that wrap one function at once, one would undo the other's work.
+_wrapping = RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wrapping.acquire,
+        after_in_parent=_wrapping.release,
+        after_in_child=_wrapping.release,
+    )
 
 
 def reset_in_task(token: Token[Any]) -> None:
@@ -51,11 +62,13 @@ def _install(name: str, install: Install, required: bool) -> None:
 
 def wrap(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Puts `make(original)` in place of a function, unless that has been done."""
-    original = getattr(owner, name)
-    is_classmethod = isinstance(vars(owner).get(name), classmethod)
-    function = original.__func__ if is_classmethod else original
-    made_by = getattr(function, "_doggedly_wrappers", ())
-    if make.__qualname__ not in made_by:
+    with _wrapping:
+        original = getattr(owner, name)
+        is_classmethod = isinstance(vars(owner).get(name), classmethod)
+        function = original.__func__ if is_classmethod else original
+        made_by = getattr(function, "_doggedly_wrappers", ())
+        if make.__qualname__ in made_by:
+            return
         wrapper: Any = update_wrapper(make(function), function)
         wrapper._doggedly_wrappers = (*made_by, make.__qualname__)
         if is_async(function) and not is_async(wrapper):

@@ -93,16 +93,15 @@ class Queue:
         self._name, self._policy, self._options = name, policy, options
         Worker.check(policy, options)
         self._workers: list[Worker] = []
-        self._closed = False
         self._opened = _native.queue.Connection(self._place, name)
 
     @property
     def _connection(self) -> Any:
-        if self._closed:
+        if (opened := self._opened) is None:
             raise QueueError("the queue is closed")
-        if not self._opened.is_usable:
-            self._opened = _native.queue.Connection(self._place, self._name)
-        return self._opened
+        if not opened.is_usable:
+            opened = self._opened = _native.queue.Connection(self._place, self._name)
+        return opened
 
     def put(self, payload: Any, *, id: str | None = None, delay: Duration | None = None) -> bool:
         """Adds a job, unless the queue has ever had one of this `id`. Says whether it was added."""
@@ -235,7 +234,7 @@ class Queue:
     def close(self) -> None:
         """Stops any work, and closes the file or the connection."""
         self.stop()
-        self._closed, self._opened = True, None
+        self._opened = None
 
     def __enter__(self) -> Self:
         return self

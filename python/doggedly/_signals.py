@@ -73,8 +73,8 @@ def graceful_signals(stop: Callable[[], None], *, in_loop: bool) -> Iterator[Cal
     An attempt that is cut may have taken effect, which would make a failure of a healthy job.
     """
     global _hold
-    is_held = _hold is not None and _hold.process == os.getpid()
     on_main_thread = threading.current_thread() is threading.main_thread()
+    is_held = on_main_thread and _hold is not None and _hold.process == os.getpid()
     if not on_main_thread or (is_held and (_is_working.get() or not in_loop)):
         yield lambda: False
         return

@@ -85,7 +85,9 @@ class Worker(ABC):
         self._jobs, self._handler, self._policy, self._options = jobs, handler, policy, options
         self._wants_job = wants_job(handler, *self._words[:2])
         refuse_cap_without_cost(options)
-        self._cost, self._spent, self._priced = options.get("cost"), 0.0, 0
+        self._cost = options.get("cost")
+        #: A sum of costs and how many they are. As one value, threads can lose only a whole sample.
+        self._priced = 0.0, 0
         self.name = name_of(handler)
         self._loop: Any = None
         self._stopped = False
@@ -178,7 +180,8 @@ class Worker(ABC):
         if self._cost is not None:
             try:
                 amount = attempt.charge(self._cost(result) or 0)
-                self._spent, self._priced = self._spent + amount, self._priced + 1
+                spent, count = self._priced
+                self._priced = spent + amount, count + 1
             except Exception as fault:
                 self._give_up(fault)
         try:
@@ -194,8 +197,9 @@ class Worker(ABC):
             # It is no Exception, but neither is it meant to end the program.
             error, error.__cause__ = TimeoutError(f"gevent's Timeout: {error}"), error
         if isinstance(error, Exception):
-            if self._priced and attempt.is_unpaid:
-                attempt.charge(self._spent / self._priced)
+            spent, count = self._priced
+            if count and attempt.is_unpaid:
+                attempt.charge(spent / count)
             try:
                 message = attempt.failed(error, type(error).__qualname__, _message(error))
                 self._failed(attempt, error, message)

@@ -1,5 +1,6 @@
 //! What surrounds a call: a test that skips waits, an `idempotent` block, a fork.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,8 +16,11 @@ use crate::{package, surroundings};
 pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
-/// The state of the jitter's generator, or zero before it is seeded.
-static SEED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// The state of the jitter's generator, and the [`forks`] at which it was seeded.
+    static SEED: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
+}
 
 /// Whether a test has asked to skip waits. If so, this one is recorded.
 pub fn skips_wait(py: Python<'_>, seconds: f64) -> PyResult<bool> {
@@ -37,14 +41,12 @@ pub fn marked(py: Python<'_>) -> PyResult<Option<bool>> {
     package::get().get_marked.call(py, ())?.extract()
 }
 
-/// Lends the process's generator. The GIL keeps two threads from drawing the same numbers.
-pub fn with_rng<T>(_py: Python<'_>, draw: impl FnOnce(&mut Rng) -> T) -> T {
-    let mut rng = match SEED.load(Relaxed) {
-        0 => clock::rng(),
-        seed => Rng::with_seed(seed),
-    };
+/// Lends this thread's generator.
+pub fn with_rng<T>(draw: impl FnOnce(&mut Rng) -> T) -> T {
+    let own = SEED.get().filter(|(_, seeded_at)| *seeded_at == forks());
+    let mut rng = own.map_or_else(clock::rng, |(seed, _)| Rng::with_seed(seed));
     let drawn = draw(&mut rng);
-    SEED.store(rng.get_seed(), Relaxed);
+    SEED.set(Some((rng.get_seed(), forks())));
     drawn
 }
 
@@ -56,7 +58,6 @@ pub fn forks() -> u64 {
 #[pyfunction]
 fn forked() {
     FORKS.fetch_add(1, Relaxed);
-    SEED.store(0, Relaxed);
 }
 
 pub fn watch_for_forks(module: &Bound<'_, PyModule>) -> PyResult<()> {

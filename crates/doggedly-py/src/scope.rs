@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use doggedly::clock;
@@ -33,7 +33,7 @@ thread_local! {
     static BLOCKING_WRAPPERS: Cell<usize> = const { Cell::new(0) };
 }
 /// The coroutines' wrappers that have begun and not ended. Any thread may resume one.
-static ASYNC_WRAPPERS: AtomicUsize = AtomicUsize::new(0);
+static ASYNC_WRAPPERS: AtomicIsize = AtomicIsize::new(0);
 
 /// The engine's scope. That of an outermost first attempt is not made until it is used.
 pub struct EngineScope {
@@ -178,7 +178,9 @@ impl Scope {
         let mut work = failure.work.filter(|_| !seen.sent_request).unwrap_or_default();
         work.replayable = !is_spent;
         failure.work = Some(work);
-        if let Some((client, _)) = package::get().unreadable.bind(py).iter().next() {
+        if any_unreadable(py) {
+            // Not by an iterator, since another thread may be adding to it.
+            let client = package::get().unreadable.bind(py).keys().get_item(0)?;
             let write =
                 format!("a write through this version of {client}, which cannot be watched,");
             self.engine.forbid(Unsafe::applied(&write));
@@ -441,7 +443,7 @@ pub fn any_on_frames(py: Python<'_>) -> bool {
 
 #[inline]
 fn running_wrappers() -> usize {
-    BLOCKING_WRAPPERS.get() + ASYNC_WRAPPERS.load(Relaxed)
+    BLOCKING_WRAPPERS.get() + ASYNC_WRAPPERS.load(Relaxed).cast_unsigned()
 }
 
 /// Runs the call of the blocking wrapper that is on top of the stack.
@@ -459,15 +461,24 @@ pub fn in_blocking_wrapper<T>(py: Python<'_>, call: impl FnOnce() -> PyResult<T>
 
 /// For a coroutine's wrapper, which must [`leave`] in the end.
 #[inline]
-pub fn enter_async_wrapper(_py: Python<'_>) {
-    // The GIL makes this one step, at less cost than an atomic addition.
-    ASYNC_WRAPPERS.store(ASYNC_WRAPPERS.load(Relaxed) + 1, Relaxed);
+pub fn enter_async_wrapper(py: Python<'_>) {
+    count_async_wrappers(py, 1);
+}
+
+#[inline]
+fn count_async_wrappers(_py: Python<'_>, change: isize) {
+    if cfg!(Py_GIL_DISABLED) {
+        ASYNC_WRAPPERS.fetch_add(change, Relaxed);
+    } else {
+        // The GIL makes this one step, at less cost than an atomic addition.
+        ASYNC_WRAPPERS.store(ASYNC_WRAPPERS.load(Relaxed) + change, Relaxed);
+    }
 }
 
 /// For a coroutine's wrapper that is returning.
 #[pyfunction]
 pub fn leave(py: Python<'_>) -> PyResult<()> {
-    ASYNC_WRAPPERS.store(ASYNC_WRAPPERS.load(Relaxed) - 1, Relaxed);
+    count_async_wrappers(py, -1);
     close_own(py)
 }
 

@@ -484,7 +484,7 @@ impl CallState {
             ended.kind = Some(kind);
             failure.wait = self.ask_for_wait(py, &ended)?;
         }
-        let verdict = context::with_rng(py, |rng| self.engine.failed(now, &failure, rng));
+        let verdict = context::with_rng(|rng| self.engine.failed(now, &failure, rng));
         slots::wake_waiters();
         self.options.get().shared(py)?.inspect(|shared| shared.publish());
 

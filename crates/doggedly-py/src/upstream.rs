@@ -1,7 +1,8 @@
 //! `Upstream`.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use doggedly::clock;
@@ -49,11 +50,21 @@ pub struct Upstream {
 impl Upstream {
     #[inline]
     pub fn guards(&self) -> &engine::Upstream {
-        if self.forks.load(Relaxed) != context::forks() {
-            self.forks.store(context::forks(), Relaxed);
-            self.guards.after_fork();
+        if self.forks.load(Acquire) != context::forks() {
+            self.after_fork();
         }
         &self.guards
+    }
+
+    /// Once, and before any thread of the child takes a slot that this would free.
+    #[cold]
+    fn after_fork(&self) {
+        static RESETTING: Mutex<()> = Mutex::new(());
+        let _alone = RESETTING.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.forks.load(Relaxed) != context::forks() {
+            self.guards.after_fork();
+            self.forks.store(context::forks(), Release);
+        }
     }
 }
 

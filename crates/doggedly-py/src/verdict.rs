@@ -64,7 +64,7 @@ impl Verdict {
         let mut progress = Progress::default();
         let mut judge = |attempts| {
             progress.attempts = attempts;
-            context::with_rng(py, |rng| {
+            context::with_rng(|rng| {
                 progress.judge(policy, Work::default(), &failure, Tick::ZERO, remaining, rng)
             })
         };

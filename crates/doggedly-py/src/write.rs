@@ -1,5 +1,7 @@
 //! A write that is neither an HTTP request nor SQL: a command, or a remote procedure call.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use doggedly_core as engine;
 use doggedly_core::{Policy, Work};
 use pyo3::prelude::*;
@@ -8,17 +10,21 @@ use crate::observation::Observation;
 use crate::scope::{Scope, refusal};
 
 /// A write that is about to be sent. It counts as applied until a report says otherwise.
-#[pyclass(module = "doggedly._native")]
-pub struct Write {
-    write: engine::Write,
-    #[pyo3(get)]
-    may_be_applied: bool,
-}
+///
+/// The thread that sends it and the one that ends the attempt may both report on it.
+#[pyclass(frozen, module = "doggedly._native")]
+pub struct Write(Mutex<(engine::Write, bool)>);
 
 impl Write {
-    fn ended(&mut self, may_be_applied: bool) {
-        self.may_be_applied = may_be_applied;
-        self.write.ended(may_be_applied);
+    /// The write, and whether it may be applied.
+    fn state(&self) -> MutexGuard<'_, (engine::Write, bool)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ended(&self, may_be_applied: bool) {
+        let (write, known) = &mut *self.state();
+        *known = may_be_applied;
+        write.ended(may_be_applied);
     }
 }
 
@@ -29,17 +35,22 @@ impl Write {
     #[pyo3(signature = (scope, name, /))]
     fn new(py: Python<'_>, scope: &Scope, name: &str) -> PyResult<Self> {
         let write = scope.engine.write(name).map_err(|stopped| refusal(py, stopped))?;
-        Ok(Self { write, may_be_applied: true })
+        Ok(Self(Mutex::new((write, true))))
+    }
+
+    #[getter]
+    fn may_be_applied(&self) -> bool {
+        self.state().1
     }
 
     /// Reports that it has changed nothing.
-    fn undone(&mut self) {
+    fn undone(&self) {
         self.ended(false);
     }
 
     /// Reports the failure that it ended in, which may show that it was turned away.
     #[pyo3(signature = (seen, /))]
-    fn failed(&mut self, seen: &Observation) {
+    fn failed(&self, seen: &Observation) {
         self.ended(Work::write().may_be_applied(&Policy::default(), &seen.failure));
     }
 }

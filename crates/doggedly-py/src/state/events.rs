@@ -110,7 +110,7 @@ impl CallState {
 
     /// Gives the call its id, and keeps the writes of the code that is about to run out of it.
     fn prepare_event(&mut self, py: Python<'_>) -> PyResult<()> {
-        self.history().request_id.get_or_insert_with(|| context::with_rng(py, |rng| rng.u64(..)));
+        self.history().request_id.get_or_insert_with(|| context::with_rng(|rng| rng.u64(..)));
         self.scopes.stand_aside(py)
     }
 

@@ -24,14 +24,66 @@ from ._why import find_mark, leave_mark
 
 
 class _Send:
-    """What a middleware is not told of a `session.request`."""
+    """One `session.request`, with what a middleware is not told of it.
 
-    __slots__ = ("given_up", "redirected", "total")
+    Every request makes one, so it has no `__init__`, and its methods can be the middleware.
+    """
 
-    def __init__(self, total: float | None) -> None:
-        self.total = total
-        self.redirected: Request | None = None
-        self.given_up: tuple[ClientRequest, BaseException] | None = None
+    #: For those methods, unless they are given one.
+    retrier: Retrier
+    total: float | None = None
+    redirected: Request | None = None
+    given_up: tuple[ClientRequest, BaseException] | None = None
+
+    def installed(
+        self, request: ClientRequest, handler: ClientHandlerType, given: Retrier | None = None
+    ) -> Awaitable[ClientResponse]:
+        if is_claimed() or current_scope() or is_sdk_retry(request.headers):
+            return handler(request)
+        return self.retrying(request, handler, given)
+
+    async def retrying(
+        self, request: ClientRequest, handler: ClientHandlerType, given: Retrier | None = None
+    ) -> ClientResponse:
+        retrier = given or self.retrier
+        if self.given_up:
+            (failed, error), self.given_up = self.given_up, None
+            if request is not failed:
+                raise error  # aiohttp resends once after a lost connection, outside all middleware.
+        parts, payload = request.url, request._body
+        # Unlike `str`, these run no Python code that aiohttp would not.
+        url = f"{parts.scheme}://{parts.host_port_subcomponent}{parts.raw_path_qs}"
+        body = b"" if payload is None else getattr(payload, "_value", payload)
+        claimed = claim() if installed else None
+        call = first = response = None
+        try:
+            if not self.redirected:
+                first = retrier.first_attempt(request.method, url, request.headers.items(), body)
+            if first:
+                try:
+                    response = await handler(request)
+                except Exception as error:
+                    call = _start(retrier, self, request, url, body, first)
+                    await _settle(request, call, error)
+                    call.failed(error)
+                else:
+                    if first.succeeded(response.status, response._raw_headers):
+                        if not response.content.is_eof():
+                            start = partial(_start, retrier, self, request, url, body, first)
+                            late = partial(copy_context().run, _answered, start, response)
+                            _retry_read(response, request, handler, self, late)
+                        return response
+            call = call or _start(retrier, self, request, url, body, first)
+            return await _attempts(request, handler, call, self, response)
+        except BaseException as error:
+            if held := call or first:
+                held.close()
+            if isinstance(error, (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)):
+                self.given_up = request, error
+            raise
+        finally:
+            if claimed:
+                claimed.clear()
 
 
 _send: ContextVar[_Send | None] = ContextVar("doggedly.aiohttp", default=None)
@@ -52,7 +104,8 @@ def _noting(request: Any) -> Any:
         for each in middlewares:
             if isinstance(each, Middleware) and (each.retrier.own_timeouts or not timeout.total):
                 kwargs["timeout"] = timeout = each.fill_in(timeout, method)
-        token = _send.set(_Send(timeout.total))
+        token = _send.set(send := _Send())
+        send.total = timeout.total
         try:
             return await request(self, method, str_or_url, **kwargs)
         finally:
@@ -64,16 +117,19 @@ def _noting(request: Any) -> Any:
             middlewares = self._middlewares
         sending: Any
         if middlewares:
-            is_ours = len(middlewares) == 1 and type(middlewares[0]) is Middleware
-            sending, retrier = _send_retrying, is_ours and middlewares[0].retrier
+            if len(middlewares) > 1 or type(middlewares[0]) is not Middleware:
+                return noted(self, method, str_or_url, **kwargs)
+            send = _Send()
+            send.retrier, sending = middlewares[0].retrier, send.retrying
         elif latest := installed[-1:]:
-            sending, retrier = _send_installed, latest[0]
+            send = _Send()
+            send.retrier, sending = latest[0], send.installed
         else:
             return request(self, method, str_or_url, **kwargs)
-        total = getattr(kwargs.get("timeout", self._timeout), "total", None)
-        if not (retrier and total) or retrier.own_timeouts:
+        send.total = getattr(kwargs.get("timeout", self._timeout), "total", None)
+        if not send.total or send.retrier.own_timeouts:
             return noted(self, method, str_or_url, **kwargs)
-        kwargs["middlewares"] = (partial(sending, retrier, _Send(total)),)
+        kwargs["middlewares"] = (sending,)
         return request(self, method, str_or_url, **kwargs)
 
     return wrapper
@@ -108,7 +164,7 @@ class Middleware:
     def __call__(
         self, request: ClientRequest, handler: ClientHandlerType
     ) -> Awaitable[ClientResponse]:
-        return _send_retrying(self.retrier, _send.get() or _Send(None), request, handler)
+        return (_send.get() or _Send()).retrying(request, handler, self.retrier)
 
 
 class _Installed(Middleware):
@@ -117,58 +173,7 @@ class _Installed(Middleware):
     def __call__(
         self, request: ClientRequest, handler: ClientHandlerType
     ) -> Awaitable[ClientResponse]:
-        return _send_installed(self.retrier, _send.get() or _Send(None), request, handler)
-
-
-def _send_installed(
-    retrier: Retrier, send: _Send, request: ClientRequest, handler: ClientHandlerType
-) -> Awaitable[ClientResponse]:
-    if is_claimed() or current_scope() or is_sdk_retry(request.headers):
-        return handler(request)
-    return _send_retrying(retrier, send, request, handler)
-
-
-async def _send_retrying(
-    retrier: Retrier, send: _Send, request: ClientRequest, handler: ClientHandlerType
-) -> ClientResponse:
-    if send.given_up:
-        (failed, error), send.given_up = send.given_up, None
-        if request is not failed:
-            raise error  # aiohttp resends once after a lost connection, outside all middleware.
-    parts, body = request.url, request.body
-    # Unlike `str`, these run no Python code that aiohttp would not.
-    url = f"{parts.scheme}://{parts.host_port_subcomponent}{parts.raw_path_qs}"
-    body = getattr(body, "_value", body)
-    claimed = claim() if installed else None
-    call = first = response = None
-    try:
-        if not send.redirected:
-            first = retrier.first_attempt(request.method, url, request.headers.items(), body)
-        if first:
-            try:
-                response = await handler(request)
-            except Exception as error:
-                call = _start(retrier, send, request, url, body, first)
-                await _settle(request, call, error)
-                call.failed(error)
-            else:
-                if first.succeeded(response.status, response.raw_headers):
-                    if not response.content.is_eof():
-                        start = partial(_start, retrier, send, request, url, body, first)
-                        late = partial(copy_context().run, _answered, start, response)
-                        _retry_read(response, request, handler, send, late)
-                    return response
-        call = call or _start(retrier, send, request, url, body, first)
-        return await _attempts(request, handler, call, send, response)
-    except BaseException as error:
-        if held := call or first:
-            held.close()
-        if isinstance(error, (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)):
-            send.given_up = request, error
-        raise
-    finally:
-        if claimed:
-            claimed.clear()
+        return (_send.get() or _Send()).installed(request, handler, self.retrier)
 
 
 def _start(

@@ -226,16 +226,16 @@ def _describe_aiohttp(request: Any) -> Described:
 
 
 def _sending_aiohttp(send: Any) -> Any:
-    async def watched(request: Any, *args: Any, **kwargs: Any) -> Any:
+    async def watched(request: Any, conn: Any) -> Any:
         watching = _start(_describe_aiohttp, request)
-        response = await send(request, *args, **kwargs)
+        response = await send(request, conn)
         if watching:
             vars(response)["start"] = partial(_start_aiohttp_response, watching, response)
         return response
 
-    # Not a coroutine of its own, which every request would pay for.
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (watched if watched_scope() else send)(*args, **kwargs)
+    # Not a coroutine of its own, nor with packed arguments, which every request would pay for.
+    def wrapper(request: Any, conn: Any) -> Any:
+        return watched(request, conn) if watched_scope() else send(request, conn)
 
     return wrapper
 

@@ -66,8 +66,10 @@ def doubled(state: Any) -> Iterator[tuple[Scope, Scope]]:
     """Each attempt whose change lies on top of a failed one's, and that one."""
     for name, history in vars(state).get(_HISTORIES, {}).items():
         for earlier, later in history.repeats:
-            values = (_UNSEEN, earlier.value) if earlier.is_late else (earlier.value, later.value)
-            if _adds_up(*values, state.dict.get(name, later.value)):
+            found, left = (
+                (_UNSEEN, earlier.value) if earlier.is_late else (earlier.value, later.value)
+            )
+            if _adds_up(found, left, state.dict.get(name, later.value)):
                 yield later.scope, earlier.scope
 
 

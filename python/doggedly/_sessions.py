@@ -14,8 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ._native import Scope
-
 # On an object's state: the attempt that added it last, or None.
 _OWNER = "_doggedly_owner"
 # On a modified object's state: each attempt that changed it, and None for code outside them.
@@ -26,6 +24,8 @@ _UNCOMMITTED = "_doggedly_uncommitted"
 _DETACHED_IN = "_doggedly_detached_in"
 # On a transaction: the attempts that have added objects since the last flush, in their order.
 _ADDERS = "_doggedly_adders"
+# On a session: the failed attempt, if its transaction began between that one and the next.
+_BEGUN_AFTER = "_doggedly_begun_after"
 
 
 def _adding(save: Any) -> Any:
@@ -87,8 +87,8 @@ def _deleting(delete: Any) -> Any:
     return wrapper
 
 
-def _editors(session: Any) -> set[Any]:
-    return {it for state in session._dirty_states for it in getattr(state, _EDITORS, ())}
+def _editors(states: Any) -> set[Any]:
+    return {it for state in states for it in getattr(state, _EDITORS, ())}
 
 
 def _note_uncommitted(session: Any, owners: set[Any]) -> None:
@@ -113,22 +113,26 @@ def _flushing(session: Any, *_: object) -> None:
     for state in states:
         _edits.flushed(state, scope)
     if scope:
-        _note_uncommitted(session, owners | _editors(session))
+        _note_uncommitted(session, owners | _editors(session._dirty_states))
 
 
 def _emptying(expunge_all: Any) -> Any:
     """As on closing. An object keeps its edits, for an attempt that adds it to a session itself."""
 
     def wrapper(session: Any) -> Any:
-        for scope in _attempts():
-            for state in session.identity_map.all_states():
-                if vars(state).get(_OWNER) is not scope:
-                    vars(state)[_DETACHED_IN] = scope
-                    for editor in getattr(state, _EDITORS, ()) if state.modified else ():
-                        scope.loses_write_of(editor)
+        for scope in filter(None, (current_scope(), failed.get())):
+            left = [it for it in session.identity_map.all_states() if vars(it).get(_OWNER) != scope]
+            for state in left:
+                vars(state)[_DETACHED_IN] = scope
+            _lose(session, _editors(it for it in left if it.modified))
         return expunge_all(session)
 
     return wrapper
+
+
+def _begun(session: Any, transaction: Any) -> None:
+    if transaction.parent is None:
+        vars(session)[_BEGUN_AFTER] = failed.get()
 
 
 def _committed(session: Any) -> None:
@@ -137,26 +141,25 @@ def _committed(session: Any) -> None:
 
 
 def _rolled_back(session: Any) -> None:
-    _lose(_editors(session))
+    _lose(session, _editors(session._dirty_states))
 
 
 def _ended(session: Any, transaction: Any) -> None:
-    _lose(vars(transaction).pop(_UNCOMMITTED, ()))
+    _lose(session, vars(transaction).pop(_UNCOMMITTED, ()))
 
 
 def _dropped(session: Any, state: Any) -> None:
-    _lose([vars(state).get(_OWNER)])
+    _lose(session, [vars(state).get(_OWNER)])
 
 
-def _lose(owners: Any) -> None:
-    for scope in _attempts() if owners else ():
+def _lose(session: Any, owners: Any) -> None:
+    if not owners:
+        return
+    # A call relies on nothing in a transaction that its own hook has begun.
+    before = None if vars(session).get(_BEGUN_AFTER) is failed.get() else failed.get()
+    for scope in filter(None, (current_scope(), before)):
         for owner in owners:
             scope.loses_write_of(owner)
-
-
-def _attempts() -> list[Scope]:
-    """Those whose repeats would go without what is dropped here."""
-    return [it for it in (current_scope(), failed.get()) if it]
 
 
 def _watch(orm: Any) -> None:
@@ -169,6 +172,7 @@ def _watch(orm: Any) -> None:
     wrap(orm.InstanceState, "_expire", _edits.expiring)
     wrap(orm.InstanceState, "_expire_attributes", _edits.expiring_some)
     wrap(orm.InstrumentedAttribute, "__get__", _reading)
+    listen(orm.Session, "after_transaction_create", _begun)
     listen(orm.Session, "after_rollback", _rolled_back)
     listen(orm.Session, "before_flush", _flushing)
     listen(orm.Session, "after_commit", _committed)

@@ -448,6 +448,12 @@ def rival(mariadb):
         yield cursor
 
 
+def gives_way(rival):
+    """On its own thread, or the call would take the rival's lost write for its caller's."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rival.execute, "ROLLBACK").result()
+
+
 def balances(rival):
     run(["ROLLBACK", "SELECT n FROM a ORDER BY id"], rival.execute)
     return [n for (n,) in rival.fetchall()]
@@ -489,9 +495,7 @@ def with_sqlalchemy_on_mysql(mariadb):
 @pytest.mark.parametrize("transfer", [with_pymysql, with_aiomysql, with_sqlalchemy_on_mysql])
 def test_a_lock_timeout_that_was_rolled_back_is_retried(mariadb, rival, transfer):
     events = []
-    retry(transfer, on_retry=lambda it: (events.append(it.kind), rival.execute("ROLLBACK")))(
-        mariadb
-    )
+    retry(transfer, on_retry=lambda it: (events.append(it.kind), gives_way(rival)))(mariadb)
     assert (events, balances(rival)) == (["conflict"], [-10, 10])
     assert verdict(then_fails(lambda: transfer(mariadb))).reason == "unsafe"
 
@@ -499,7 +503,7 @@ def test_a_lock_timeout_that_was_rolled_back_is_retried(mariadb, rival, transfer
 def test_one_statement_of_the_callers_transaction_can_be_retried(mariadb, rival):
     with pymysql.connect(**mariadb) as connection, connection.cursor() as cursor:
         cursor.execute(DEBIT)
-        retry(cursor.execute, on_retry=lambda event: rival.execute("ROLLBACK"))(CREDIT)
+        retry(cursor.execute, on_retry=lambda _: gives_way(rival))(CREDIT)
         connection.commit()
     assert balances(rival) == [-10, 10]
 
@@ -940,6 +944,22 @@ def test_a_hook_may_drop_what_the_failed_attempt_has_left(session, drive, end):
 
     drive(attempt, getattr(session, end))
     assert [it.paid for it in session.query(Invoice)] == [11, 0]
+
+
+@every_hook
+@pytest.mark.parametrize("is_flushed", [False, True])
+def test_a_hook_may_drop_its_own_writes(session, drive, is_flushed):
+    step = Script(ConnectionError, None)
+
+    def audit():
+        with sqlalchemy.orm.Session(session.bind) as own:
+            own.query(Invoice).one().note = "retried"
+            own.add(Invoice())
+            if is_flushed:
+                own.flush()
+
+    drive(step, audit)
+    assert step.calls == 2
 
 
 def test_a_loop_that_drops_the_callers_change_between_its_attempts_is_stopped(session):

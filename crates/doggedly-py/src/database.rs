@@ -157,7 +157,7 @@ impl Database {
             transaction.send(statement, state != State::Autocommit, scope, is_idempotent)
         });
         let sent = sent.map_err(|stopped| scope::refusal(py, stopped))?;
-        let failed = if is_pending { Between::current(py)? } else { None };
+        let failed = Between::current(py)?;
         let sent = Some(sent.after(failed.map(|failed| failed.get().engine.clone())));
         Ok(Some(InFlight {
             database: this.clone().unbind(),

@@ -12,6 +12,8 @@ use crate::{Scope, Stopped, Unsafe, Write};
 #[derive(Debug, Default)]
 pub struct Transaction {
     pending: Vec<Pending>,
+    /// It began between two attempts, so the call relies on none of it.
+    is_of_hook: bool,
 }
 
 #[derive(Debug)]
@@ -89,6 +91,9 @@ impl Transaction {
         rows: Option<u64>,
         in_transaction: bool,
     ) {
+        if self.pending.is_empty() {
+            self.is_of_hook = sent.failed.is_some();
+        }
         let is_harmless = if sent.statement.writes() {
             sent.statement.counts_rows && rows == Some(0)
         } else {
@@ -192,7 +197,7 @@ impl Transaction {
         for pending in self.pending.drain(start..) {
             if let Pending::Write(owner, write) = pending {
                 write.into_iter().for_each(|mut write| write.ended(false));
-                let losers = by.scope.iter().chain(&by.failed);
+                let losers = by.scope.iter().chain(by.failed.iter().filter(|_| !self.is_of_hook));
                 losers.for_each(|scope| scope.loses_write_of(owner.as_ref()));
             }
         }

@@ -26,6 +26,9 @@ _native.set_up(
     get_scope=_context.scope.get,
     set_scope=_context.scope.set,
     reset_scope=_context.scope.reset,
+    get_failed=_context.failed.get,
+    set_failed=_context.failed.set,
+    reset_failed=_context.failed.reset,
     get_marked=_context.marked.get,
     get_skipped=_context.skipped.get,
     get_blocks=_context.blocks.get,
@@ -48,7 +51,7 @@ _native.set_up(
     is_async=_callables.is_async,
     slot_signal=_waiting.slot_signal,
     drive_from=_driver.drive_from,
-    is_last_turn=_loops.is_last_turn,
+    ways_on=_loops.ways_on,
     async_attempts=_driver.AsyncAttempts,
 )
 _clients.install()

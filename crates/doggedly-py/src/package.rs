@@ -38,6 +38,9 @@ pub struct Package {
     pub get_scope: Callable,
     pub set_scope: Callable,
     pub reset_scope: Callable,
+    pub get_failed: Callable,
+    pub set_failed: Callable,
+    pub reset_failed: Callable,
     pub get_marked: Callable,
     pub get_skipped: Callable,
     pub get_blocks: Callable,
@@ -64,7 +67,7 @@ pub struct Package {
     pub is_async: Callable,
     pub slot_signal: Callable,
     pub drive_from: Callable,
-    pub is_last_turn: Callable,
+    pub ways_on: Callable,
     pub async_attempts: Callable,
 }
 

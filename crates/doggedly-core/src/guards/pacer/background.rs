@@ -162,7 +162,8 @@ pub(super) struct Background {
     peak: f64,
     best: f64,
     /// The last rate that was kept to, and how often it has fallen since a slowdown last helped.
-    falls: (f64, u8),
+    last_rate: f64,
+    falls: u8,
     /// How often they have come in a way that chance would not bring.
     pub proofs: u8,
     /// They have come back after a slowdown, so they may well be a limit's.
@@ -277,8 +278,8 @@ impl Background {
         self.in_vain = (self.in_vain + in_vain).max(0.0);
         self.quiet /= if gap.is_finite() { 2.0 } else { 1.0 };
         if let Some(rate) = rate {
-            let falls = self.falls.1.saturating_add((rate < CRAWL_FACTOR * self.falls.0).into());
-            self.falls = (rate, if gap < LEAST_GAP { falls } else { 0 });
+            let falls = self.falls.saturating_add((rate < CRAWL_FACTOR * self.last_rate).into());
+            (self.last_rate, self.falls) = (rate, if gap < LEAST_GAP { falls } else { 0 });
         }
 
         let (share, proofs) = (LEEWAY * self.failures / self.requests.max(1.0), self.proofs.into());
@@ -298,7 +299,7 @@ impl Background {
         let is_worn_down = rate.is_some_and(|rate| {
             rate * WORN_DOWN_BY * sure <= self.peak
                 || (is_persistent && rate * WORN_DOWN_BY <= self.best)
-                || (self.falls.1 >= CRAWL_FALLS && rate < CRAWL_RATE)
+                || (self.falls >= CRAWL_FALLS && rate < CRAWL_RATE)
         });
         if self.in_vain < patience && !is_worn_down {
             return false;
@@ -315,7 +316,7 @@ impl Background {
             sent: 0.0,
             failed: 0.0,
         });
-        (self.in_vain, self.peak, self.best, self.falls.1, self.have_recurred) = Default::default();
+        (self.in_vain, self.peak, self.best, self.falls, self.have_recurred) = Default::default();
         true
     }
 }

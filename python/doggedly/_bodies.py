@@ -114,15 +114,32 @@ def _items(holder: object) -> list[object]:
 def _may_be_drained(value: object) -> bool:
     if isinstance(value, GeneratorType):
         return __import__("inspect").getgeneratorstate(value) in ("GEN_SUSPENDED", "GEN_CLOSED")
-    if isinstance(value, io.IOBase):
-        return not value.closed and value.readable() and _position(value) != 0
+    if (file := _file_of(value)) is not None:
+        return not file.closed and file.readable() and _position(file) != 0
     return type(value).__module__ in ("builtins", "csv", "_csv") and _is_open_stream(value)
 
 
-def _position(stream: Any) -> int | None:
+def _file_of(value: object, depth: int = 2) -> io.IOBase | None:
+    """The file that a value is, or reads from, as a web framework's upload does."""
+    if isinstance(value, io.IOBase):
+        return value
+    if not depth or not any(hasattr(type(value), name) for name in ("read", "__getattr__")):
+        return None
+    files = (_file_of(part, depth - 1) for part in _parts(value))
+    file = next((it for it in files if it is not None), None)
+    return file if file is not None and hasattr(value, "read") else None
+
+
+def _parts(value: object) -> list[object]:
     try:
-        is_file = isinstance(stream, io.IOBase) or type(stream).__module__ == "tempfile"
-        return stream.tell() if is_file else None
+        return list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        return []
+
+
+def _position(stream: object) -> int | None:
+    try:
+        return None if (file := _file_of(stream)) is None else file.tell()
     except (OSError, ValueError):
         return None
 

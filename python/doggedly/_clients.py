@@ -43,8 +43,6 @@ def _start(describe: Callable[..., Described], *request: Any) -> Watching | None
         return None
     if method == "CONNECT":
         return None
-    if method == "PUT" and "comp=appendblock" in url:
-        method = "POST"  # Azure Storage appends by PUT.
     if isinstance(body, str):
         body = body.encode(errors="replace")
     if isinstance(body, (bytes, bytearray, memoryview)):
@@ -127,7 +125,14 @@ def _ending_headers(endheaders: Any) -> Any:
 def _getting_response(getresponse: Any) -> Any:
     def wrapper(connection: Any, *args: Any, **kwargs: Any) -> Any:
         # urllib3 1.26 first tries an argument that raises TypeError, so the watch stays till then.
-        response = getresponse(connection, *args, **kwargs)
+        try:
+            response = getresponse(connection, *args, **kwargs)
+        except TypeError:
+            raise
+        except Exception as error:
+            if watching := vars(connection).pop(_WATCHING, None):
+                watching[1].failed(error)
+            raise
         if watching := vars(connection).pop(_WATCHING, None):
             status, headers = response.status, response.getheaders()
             if tell := _responded(watching, status, headers, lambda: response.length == 0):
@@ -242,7 +247,11 @@ def _sending_aiohttp(send: Any) -> Any:
 
 async def _start_aiohttp_response(watching: Watching, response: Any, *args: Any) -> Any:
     del response.start
-    started = await response.start(*args)
+    try:
+        started = await response.start(*args)
+    except Exception as error:
+        watching[1].failed(error)
+        raise
     if tell := _responded(watching, response.status, response.raw_headers, response.content.is_eof):
         tell(await _peeking.at_aiohttp(response, response.status >= 400))
     return started

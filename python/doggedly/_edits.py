@@ -1,4 +1,4 @@
-"""The values of SQLAlchemy's objects, which keep a failed attempt's change for the next to add to.
+"""The values of an ORM's objects, which keep a failed attempt's change for the next to add to.
 
 JSON is changed in place, and SQLAlchemy hears of that only afterwards. So what an attempt finds is
 copied when it first reads or sets it.

@@ -84,12 +84,18 @@ def _only_redirects(retries: urllib3.Retry) -> urllib3.Retry:
     """One attempt is one request. An error comes as it does when urllib3's retries are spent."""
     if _is_single(retries):
         return retries
-    return retries.new(
+    # Not `new`, since a subclass may add statuses of its own, or need them.
+    return urllib3.Retry(
+        total=retries.total,
         connect=retries.connect is not False and 0,
         read=retries.read is not False and 0,
+        redirect=retries.redirect,
         other=0,
-        status_forcelist=None,
+        allowed_methods=retries.allowed_methods,
+        raise_on_redirect=retries.raise_on_redirect,
+        history=retries.history,
         respect_retry_after_header=False,
+        remove_headers_on_redirect=retries.remove_headers_on_redirect,
     )
 
 

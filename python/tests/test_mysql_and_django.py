@@ -15,7 +15,7 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import connections, models, transaction
 from relay import Relay, retried, stop, then_fail
-from support import free_port
+from support import Script, free_port
 from test_databases import CREDIT, DEBIT, balances, mariadb, rival  # noqa: F401
 
 import doggedly
@@ -204,6 +204,36 @@ def test_an_atomic_block_is_repeated_unless_it_may_have_committed(accounts):
     lose(accounts, b"COMMIT")
     assert stop(atomically, accounts) == ("unsafe", "connection", 1)
     assert accounts.get().n == 2
+
+
+def test_an_object_from_before_the_call_is_not_changed_twice(accounts):
+    @transaction.atomic(accounts.db)
+    def withdraw(account, is_read_again):
+        if is_read_again:
+            account.refresh_from_db()
+        account.n -= 10
+        account.save()
+
+    lose(accounts, b"UPDATE")
+    assert stop(withdraw, accounts.get(), False).reason == "unsafe"
+    assert accounts.get().n == 0
+    lose(accounts, b"UPDATE")
+    retried(withdraw, account := accounts.get(), True)
+    retried(withdraw, account, False)
+    assert accounts.get().n == -20
+
+
+def test_one_that_is_set_to_the_same_values_again_is_saved(accounts):
+    account, then = accounts.get(), Script(ConnectionResetError, None)
+
+    @transaction.atomic(accounts.db)
+    def count():
+        for account.n in (1, 2):
+            account.save()
+        then()
+
+    retried(count)
+    assert (accounts.get().n, then.calls) == (2, 2)
 
 
 def test_a_write_outside_one_is_not(accounts):

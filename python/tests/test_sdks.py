@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import uuid
+from contextlib import suppress
 from types import SimpleNamespace
 
 import aiohttp.web
@@ -14,10 +15,17 @@ import azure.core.pipeline.policies
 import azure.core.rest
 import boto3
 import botocore.config
+import elasticsearch.helpers
+import github
 import google.auth.credentials
+import google.genai
 import openai
 import pytest
+import requests
+import slack_sdk.web.async_client
 import stripe
+import werkzeug.datastructures
+from django.core.files.uploadedfile import SimpleUploadedFile
 from google.api_core import exceptions
 from google.auth.transport.requests import AuthorizedSession
 from relay import Relay, retried, stop, then_fail
@@ -293,7 +301,125 @@ def test_a_stream_that_runs_tools_on_the_server_is_not_asked_for_again(streaming
     assert streaming({"type": "rate_limit_error"}, tools=[{"type": "web_search"}])[0] == "unsafe"
 
 
+def test_an_error_in_a_stream_of_gemini(flaky):
+    event = json.dumps({"error": {"code": 503, "status": "UNAVAILABLE"}})
+    answer = {"body": f"data: {event}\n\n", "headers": {"content-type": "text/event-stream"}}
+    service = Service(flaky, "/v1beta/models/m:streamGenerateContent", answer)
+    options = {"base_url": service.url, "api_version": "v1beta"}
+    client = google.genai.Client(api_key="key", http_options=options)
+    end = stop(lambda: list(client.models.generate_content_stream(model="m", contents="hi")))
+    assert end == ("attempts", "server", 4)
+
+
 # Libraries that we do not know
+
+OK = reply(200, {"ok": True, "items": []}, x_elastic_product="Elasticsearch")
+
+
+def with_slack(url, method="chat.postMessage"):
+    return slack_sdk.WebClient("token", base_url=url + "/api/").api_call(method, json={"a": 1})
+
+
+def with_async_slack(url):
+    client = slack_sdk.web.async_client.AsyncWebClient("token", base_url=url + "/api/")
+    return asyncio.run(client.api_call("chat.postMessage", json={"a": 1}))
+
+
+def with_elasticsearch(url):
+    return elasticsearch.Elasticsearch(url).index(index="i", document={"a": 1})
+
+
+def in_bulk(url):
+    client = elasticsearch.Elasticsearch(url, max_retries=0)
+    return elasticsearch.helpers.bulk(client, [{"_index": "i", "a": 1}])
+
+
+@pytest.mark.parametrize(
+    ("send", "path"),
+    [
+        (with_slack, "/api/chat.postMessage"),
+        (with_async_slack, "/api/chat.postMessage"),
+        (with_elasticsearch, "/i/_doc"),
+        (in_bulk, "/_bulk"),
+    ],
+)
+def test_a_write_whose_answer_is_lost_is_repeated_by_nobody(flaky, send, path):
+    service = Service(flaky, path, "hang_up", OK)
+    assert (stop(send, service.url).reason, service.requests) == ("unsafe", 1)
+    service = Service(flaky, path, "hang_up", OK)
+    doggedly.retry(send, idempotent=True, wait=0)(service.url)
+    assert service.requests == 2
+
+
+def test_but_it_may_be_sent_again_under_a_key_or_after_a_success_or_a_refusal(flaky):
+    def twice(url, **headers):
+        return [requests.post(url, data="same", headers=headers).status_code for _ in range(2)]
+
+    assert retried(twice, flaky.script(200)) == [200, 200]
+    assert retried(twice, flaky.script(429, 200)) == [429, 200]
+    assert retried(twice, flaky.script(500, 200), **{"Idempotency-Key": "7"}) == [500, 200]
+    assert stop(twice, flaky.script(500, 200)).reason == "unsafe"
+
+
+def test_reads_that_travel_by_post_are_repeated(flaky):
+    service = Service(flaky, "/i/_search", OK)
+    search = elasticsearch.Elasticsearch(service.url).search
+    assert then_fail(search, index="i", size=1) == "attempts"
+    flaky.control("script", {"/api/conversations.list": [OK], "/api/chat.delete": [OK]})
+    assert then_fail(with_slack, flaky.url, "conversations.list") == "attempts"
+    assert then_fail(with_slack, flaky.url, "chat.delete") == "unsafe"
+
+
+def test_a_wait_that_the_error_leaves_out_is_kept_to(flaky):
+    def fetch(url):
+        if status := requests.get(url).status_code - 200:
+            raise error_with(status=200 + status)
+
+    with doggedly.testing.no_wait() as waits:
+        doggedly.retry(fetch)(flaky.script(reply(503, retry_after="30"), 503, 200))
+    assert waits[0] >= 30 > waits[1]
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        lambda: SimpleUploadedFile("a.txt", b"content"),
+        lambda: werkzeug.datastructures.FileStorage(io.BytesIO(b"content")),
+    ],
+    ids=["django", "flask"],
+)
+def test_a_web_frameworks_upload_is_not_sent_again_empty(flaky, upload):
+    url = flaky.script(503, 200)
+
+    @doggedly.retry(wait=0)
+    def store(file):
+        requests.put(url, data=file.read()).raise_for_status()
+
+    with pytest.raises(requests.HTTPError) as caught:
+        store(upload())
+    assert (doggedly.why(caught.value).reason, len(flaky.seen(url))) == ("unsafe", 1)
+
+
+def test_nor_is_a_file_for_stripe(flaky):
+    service, file = Service(flaky, "/v1/files", reply(429, ERROR), reply(200)), io.BytesIO(b"scan")
+    client = stripe.StripeClient("key", base_addresses={"files": service.url})
+    end = stop(lambda: client.v1.files.create({"purpose": "dispute_evidence", "file": file}))
+    assert (end.reason, service.requests) == ("unsafe", 1)
+
+
+def test_install_takes_the_place_of_a_subclass_of_retry(flaky):
+    service = Service(flaky, "/repos/a/b", reply(502), reply(200, {"name": "b"}))
+    with doggedly.install(wait=0):
+        assert github.Github(base_url=service.url).get_repo("a/b").name == "b"
+    assert service.requests == 2
+
+
+@pytest.mark.parametrize(("options", "sent"), [({}, 1), ({"idempotent": True}, 2)])
+def test_under_install_botocore_repeats_no_write_whose_answer_is_cut(flaky, options, sent):
+    service = Service(flaky, "/", {"fault": "cut", "body": "{}" + " " * 500}, reply(200))
+    with doggedly.install(**options), suppress(botocore.exceptions.BotoCoreError):
+        aws("sqs", service.url + "/", attempts=2).send_message(QueueUrl="queue", MessageBody="hi")
+    assert service.requests == sent
 
 
 def error_with(base=Exception, **attributes):

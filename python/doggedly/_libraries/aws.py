@@ -10,6 +10,7 @@ from .. import _bodies
 from .._callables import is_async
 from .._clients import body_is_noted
 from .._context import marked
+from .._layers import retrier_for
 from .._native import watched_scope
 from .._patching import wrap_when_imported
 from .._responses import METHOD, of_status
@@ -120,6 +121,12 @@ def _calling(make_api_call: Any) -> Any:
     return async_wrapper if is_async(make_api_call) else wrapper
 
 
+def _is_lost_under_install(error: Exception) -> bool:
+    """The installed policy sees neither the body of a response nor botocore's further attempts."""
+    retrier = None if find_mark(error) or marked.get() else retrier_for()
+    return retrier is not None and retrier.policy.judge(error, 1).reason == "unsafe"
+
+
 def _deciding(needs_retry: Any) -> Any:
     """Its handlers are still asked, since they also correct a region and adapt the rate."""
 
@@ -131,6 +138,8 @@ def _deciding(needs_retry: Any) -> Any:
             return True
         if response and 300 <= response[0].status_code < 400:
             return True  # The bucket is in another region.
+        if error and _is_lost_under_install(error):
+            return False
         if is_refused := own_retries.repeats_a_write(outcome := error or response[0].raw):
             _mark.set(find_mark(outcome))
         return not is_refused

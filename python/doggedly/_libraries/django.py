@@ -1,12 +1,15 @@
 """Django's ORM. Its errors lead to the driver's, and the driver is watched.
 
 Django keeps a broken connection until the request ends, so every later attempt would fail on it.
+And a rollback leaves its objects as they were, so a later attempt would add to their changes.
 """
 
 from __future__ import annotations
 
 import sys
+from weakref import WeakKeyDictionary
 
+from .. import _edits
 from .._native import current_scope
 from .._patching import wrap_when_imported
 
@@ -60,7 +63,47 @@ def _replacing_broken(ensure_connection: Any) -> Any:
     return wrapper
 
 
+class _Saved:
+    """An object's values as attempts have saved them. Apart from it, so that it still pickles."""
+
+    dict: dict[str, Any]
+
+
+# By the object's `_state`, since the object itself compares by its primary key.
+_saved: WeakKeyDictionary[object, _Saved] = WeakKeyDictionary()
+
+
+def _saving(save_base: Any) -> Any:
+    def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        if scope := current_scope():
+            saved = _saved.setdefault(instance._state, _Saved())
+            only, values = kwargs.get("update_fields"), vars(instance)
+            saved.dict = {
+                field.attname: values.get(field.attname)
+                for field in instance._meta.concrete_fields
+                if not (field.primary_key or field.is_relation) and (not only or field.name in only)
+            }
+            for name, value in saved.dict.items():
+                _edits.note(scope, saved, name, value, is_late=True)
+            for later, earlier in _edits.doubled(saved):
+                later.sends_write_of(earlier, "a Django object")
+            _edits.flushed(saved, None)
+        return save_base(instance, *args, **kwargs)
+
+    return wrapper
+
+
+def _refreshing(refresh_from_db: Any) -> Any:
+    def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        _saved.pop(instance._state, None)
+        return refresh_from_db(instance, *args, **kwargs)
+
+    return wrapper
+
+
 def install() -> None:
+    wrap_when_imported("django.db.models.base:Model", _saving, "save_base")
+    wrap_when_imported("django.db.models.base:Model", _refreshing, "refresh_from_db")
     wrap_when_imported("django.db.utils:DatabaseErrorWrapper", _noting_errors, "__exit__")
     connection = "django.db.backends.base.base:BaseDatabaseWrapper"
     wrap_when_imported(connection, _replacing_broken, "ensure_connection")

@@ -8,7 +8,9 @@ from __future__ import annotations
 import json
 import sys
 
+from .. import _bodies
 from .._clients import honoured_key
+from .._native import watched_scope
 from .._patching import wrap_when_imported
 from .._responses import carried, of_status
 from . import grpc, own_retries, repeatable
@@ -39,6 +41,14 @@ def _google(error: Any) -> Finding:
     return found
 
 
+def _gemini(error: Any) -> Finding:
+    """An error in a stream comes with the 200 that the stream began with."""
+    details = getattr(error, "details", None)
+    return carried(error) or (
+        {"event": json.dumps(details, default=str).encode()} if details else {}
+    )
+
+
 def _openai(error: Any) -> Finding:
     """An error event in a stream has no status, or the 200 that the stream began with."""
     if found := carried(error):
@@ -54,6 +64,7 @@ RULES: dict[str, Any] = {
     "azure.ServiceRequestTimeoutError": _azure("connect_timeout"),
     "azure.ServiceResponseError": _azure("connection"),
     "azure.ServiceResponseTimeoutError": _azure("read_timeout"),
+    "google.APIError": _gemini,
     "google.GoogleAPICallError": _google,
     "google.RefreshError": lambda error: {"kind": "server"} if error.retryable else {},
     "google.TransportError": lambda error: {} if error.__cause__ else {"kind": "connection"},
@@ -79,6 +90,16 @@ def _keeping_key(request_headers: Any) -> Any:
         options = kwargs.get("options") or (args[-1] if args else None)
         honoured_key.set(options.get("idempotency_key") if isinstance(options, dict) else None)
         return request_headers(requestor, *args, **kwargs)
+
+    return wrapper
+
+
+def _encoding_stripe_files(add_params: Any) -> Any:
+    def wrapper(generator: Any, params: Any) -> Any:
+        if scope := watched_scope():
+            for value in _bodies.with_contents(params):
+                _bodies.note(scope, value)
+        return add_params(generator, params)
 
     return wrapper
 
@@ -122,6 +143,8 @@ def install() -> None:
     session = "google.auth.transport.requests:AuthorizedSession"
     wrap_when_imported(session, repeatable(_is_google_read), "request")
     wrap_when_imported("stripe._api_requestor:_APIRequestor", _keeping_key, "request_headers")
+    form = "stripe._multipart_data_generator:MultipartDataGenerator"
+    wrap_when_imported(form, _encoding_stripe_files, "add_params")
     azure = "azure.core.pipeline.policies._retry:RetryPolicyBase"
     wrap_when_imported(azure, _counting_azure_retry, "increment")
     own_retries.watch("azure-core")

@@ -1,4 +1,4 @@
-//! What a POST does, where its path and body tell: many only read.
+//! What a request does, where its path and body tell: many POSTs only read, and a few PUTs add.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use memchr::memmem;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::graphql;
+use super::{Request, graphql};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
@@ -44,6 +44,20 @@ const INFERENCE: &[(&str, &[&str])] = &[
     ("/api/embed", &["model", "input"]),
 ];
 
+/// The start and the end of a path at which a POST only reads.
+const READS: &[(&str, &str)] = &[
+    // Elasticsearch and OpenSearch.
+    ("/", "/_search"),
+    ("/", "/_msearch"),
+    ("/", "/_count"),
+    ("/", "/_mget"),
+    // Slack's methods, such as `conversations.list`.
+    ("/api/", ".list"),
+    ("/api/", ".info"),
+    ("/api/", ".history"),
+    ("/api/", ".replies"),
+];
+
 /// Members with which the server runs tools, or adds to something that it keeps.
 const SERVER_SIDE: &[&str] =
     &["mcp_servers", "container", "web_search_options", "conversation", "background"];
@@ -72,10 +86,31 @@ pub(super) fn of_post(path: &str, body: &[u8]) -> (Effect, bool) {
     let effect = match query {
         Some(true) => Effect::Read,
         Some(false) => Effect::Write,
+        None if READS.iter().any(|(start, end)| path.starts_with(start) && path.ends_with(end)) => {
+            Effect::Read
+        }
         None if is_inference(path, body) => Effect::UntilAnswered,
         None => of_token_request(body).unwrap_or(Effect::Write),
     };
     (effect, is_graphql_path || query.is_some())
+}
+
+/// Whether a PUT adds something each time: Elasticsearch's bulk API, and Azure Storage's append.
+pub(super) fn appends(url: &str, path: &str) -> bool {
+    path.ends_with("/_bulk") || url.contains("comp=appendblock")
+}
+
+/// Whether a request has a key of its own or its SDK's, by which a server may know a repeat.
+pub(super) fn may_be_keyed(request: &Request<'_>) -> bool {
+    const HEADERS: [&str; 5] = [
+        "idempotency-key",
+        "x-idempotency-key",
+        "paypal-request-id",
+        "repeatability-request-id",
+        "amz-sdk-invocation-id",
+    ];
+    HEADERS.into_iter().any(|name| (request.header)(name).is_some())
+        || request.body.is_some_and(|body| memmem::find(body, b"dempotency").is_some())
 }
 
 fn is_inference(path: &str, body: &[u8]) -> bool {

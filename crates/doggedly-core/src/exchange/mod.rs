@@ -50,6 +50,8 @@ pub struct Exchange {
     /// If it is watched: a hash of its origin, and what it is known by if it is GraphQL and writes.
     pub(crate) origin: u64,
     pub(crate) mutation: Option<Fingerprint>,
+    /// A hash of the whole of it, if it is watched and writes.
+    pub(crate) content: Option<u64>,
 }
 
 impl Exchange {
@@ -74,9 +76,19 @@ impl Exchange {
             }
             None => path.trim_end_matches('/').ends_with("graphql"),
         };
+        work.idempotent_method &= !(request.method == "PUT" && effect::appends(request.url, path));
         work.keyed = own_key(policy, request).is_some();
         let policy = policy.clone();
-        Self { policy, work, is_graphql, new_key: None, write: None, origin: 0, mutation: None }
+        Self {
+            policy,
+            work,
+            is_graphql,
+            new_key: None,
+            write: None,
+            origin: 0,
+            mutation: None,
+            content: None,
+        }
     }
 
     /// Describes a request that a driver sends, in the `scope` of the attempt that makes it. If
@@ -119,10 +131,18 @@ impl Exchange {
         scope: &Scope,
         now: Tick,
     ) -> Result<Self, Stopped> {
-        let exchange = Self::new(policy, request);
-        let mut exchange = exchange.announce(request, Some(scope), now, None)?;
+        let mut exchange = Self::new(policy, request);
         let Request { method, url, body, .. } = *request;
-        exchange.origin = BuildHasherDefault::<DefaultHasher>::new().hash_one(origin(url));
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        exchange.origin = hasher.hash_one(origin(url));
+        if body.is_some() && exchange.work.has_effect(policy) {
+            let content = *exchange.content.insert(hasher.hash_one((method, url, body)));
+            // Many clients send a request again by themselves, whatever its method.
+            if scope.has_just_failed(content) && !effect::may_be_keyed(request) {
+                scope.refuse_repeat()?;
+            }
+        }
+        let mut exchange = exchange.announce(request, Some(scope), now, None)?;
         exchange.mutation = (exchange.is_graphql && !exchange.work.idempotent_method)
             .then(|| Fingerprint::new(method, url, body.unwrap_or_default(), b""));
         exchange.sending();

@@ -258,6 +258,10 @@ impl Scope {
         if let Some(itself) = &mut state.itself {
             itself.ended(Work::write().may_be_applied(policy, &failure));
         }
+        #[cfg(feature = "http")]
+        {
+            failure.hints.retry_after = failure.hints.retry_after.or(state.responses.asked);
+        }
         let gave_up = failure.gave_up.or(state.gave_up[failure.kind(policy) as usize]);
         Failure { gave_up: state.is_forbidden.then_some(Reason::Unsafe).or(gave_up), ..failure }
     }

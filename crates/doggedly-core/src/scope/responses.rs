@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::MutexGuard;
+use std::time::Duration;
 
-use super::{Fingerprint, Scope, State};
-use crate::{Cause, Exchange, Failure, Kind, classify};
+use super::{Fingerprint, Scope, State, Stopped};
+use crate::{Cause, Exchange, Failure, Kind, Policy, classify};
 
 /// An attempt may run for days, and one refused write is enough to fail it.
 const MOST_REFUSED: usize = 256;
@@ -13,6 +14,10 @@ const MOST_REFUSED: usize = 256;
 pub(super) struct Responses {
     /// How the last request failed, if that is the attempt's to judge.
     last: Option<Box<Failure>>,
+    /// The wait that its response named, which an SDK's error may leave out.
+    pub asked: Option<Duration>,
+    /// Its content, if it is a write that failed and may have been applied.
+    in_doubt: Option<u64>,
     /// The writes that were refused inside a success, and not sent again since.
     refused: BTreeMap<Fingerprint, Failure>,
 }
@@ -33,10 +38,13 @@ impl Scope {
     /// Notes how a [watched](Exchange::watch) request has ended. A later report replaces this one.
     /// `is_left_to_it` says that the request would have had retries of its own outside the attempt.
     pub fn note_outcome(&self, request: &Exchange, failure: Option<&Failure>, is_left_to_it: bool) {
+        let wait = failure.and_then(|it| it.hints.retry_after);
+        let may_be_applied = |it: &Failure| request.work().may_be_applied(&Policy::default(), it);
+        let content = request.content.filter(|_| failure.is_some_and(may_be_applied));
         let failure = failure.filter(|it| is_left_to_it || is_hidden(it));
         for mut state in self.in_flight() {
-            let Responses { last, refused } = &mut state.responses;
-            *last = failure.copied().map(Box::new);
+            let Responses { last, asked, in_doubt, refused } = &mut state.responses;
+            (*last, *asked, *in_doubt) = (failure.copied().map(Box::new), wait, content);
             let Some(write) = request.mutation else { continue };
             refused.remove(&write);
             if let Some(refusal) =
@@ -45,6 +53,19 @@ impl Scope {
                 refused.insert(write, *refusal);
             }
         }
+    }
+
+    /// Whether the last request was a write with this content, which may have been applied.
+    pub(crate) fn has_just_failed(&self, content: u64) -> bool {
+        self.in_flight().next().is_some_and(|state| state.responses.in_doubt == Some(content))
+    }
+
+    /// Refuses to send such a write again, unless the attempt is not bound by it.
+    pub(crate) fn refuse_repeat(&self) -> Result<(), Stopped> {
+        self.danger().map_or(Ok(()), |danger| {
+            self.forbid(danger.clone());
+            Err(Stopped::Unsafe(danger))
+        })
     }
 
     /// The failure of an attempt that has returned, if it went past a refusal that the code could
@@ -92,7 +113,7 @@ impl Scope {
 
     /// Takes back from the scopes around it what an attempt that is being repeated had noted.
     pub(super) fn forget_responses(&self) {
-        let Responses { last, refused } = std::mem::take(&mut self.state().responses);
+        let Responses { last, refused, .. } = std::mem::take(&mut self.state().responses);
         if last.is_some() || !refused.is_empty() {
             self.in_flight().for_each(|mut state| {
                 state.responses.last = None;
@@ -103,7 +124,10 @@ impl Scope {
 
     /// Whatever the code sends next may be its answer to the last failure.
     pub(super) fn forget_last_response(&self) {
-        self.in_flight().for_each(|mut state| state.responses.last = None);
+        for mut state in self.in_flight() {
+            let Responses { last, asked, in_doubt, .. } = &mut state.responses;
+            (*last, *asked, *in_doubt) = (None, None, None);
+        }
     }
 
     /// This attempt and those around it, but for any that the running code has outlived.

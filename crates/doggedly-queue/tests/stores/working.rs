@@ -314,7 +314,7 @@ fn a_pause_that_begins_while_an_attempt_is_written_ahead_holds_it(store: TestSto
 }
 
 fn a_paused_account_holds_up_no_other_that_lies_far_behind_it(store: TestStore) {
-    let rows = [numbered("job", 20_000), numbered("other", 6_000)].concat();
+    let rows = [numbered("other-", 1), numbered("job", 20_000), numbered("other", 6_000)].concat();
     let batch = store.loaded(&rows);
     let first = script(|try_| match try_.job.id().starts_with("other") {
         true => done(try_),

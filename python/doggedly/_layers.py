@@ -43,6 +43,7 @@ def is_sdk_retry(headers: Any) -> bool:
     """Whether an SDK is retrying this request."""
     if headers.get(_STAINLESS, "0") != "0":
         return True
-    numbered = headers.get(_AWS, "attempt=1")
+    if (numbered := headers.get(_AWS)) is None:
+        return False
     fields = numbered.decode("latin-1") if isinstance(numbered, bytes) else numbered
     return "attempt=1" not in fields.split("; ")

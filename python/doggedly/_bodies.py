@@ -137,9 +137,11 @@ def _parts(value: object) -> list[object]:
         return []
 
 
-def _position(stream: object) -> int | None:
+def _position(stream: Any) -> int | None:
+    """Not that of a wrapper's file, which may be only its buffer."""
     try:
-        return None if (file := _file_of(stream)) is None else file.tell()
+        is_file = isinstance(stream, io.IOBase) or type(stream).__module__ == "tempfile"
+        return stream.tell() if is_file else None
     except (OSError, ValueError):
         return None
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{DatabaseCode, Hints, Kind, Policy, Reason, Work};
+use crate::{Applied, DatabaseCode, GatewayStop, Hints, Kind, Policy, Reason, Work};
 
 /// Whether a request left this machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,6 +174,20 @@ impl Failure {
     #[doc(hidden)]
     pub fn with_gave_up(self, reason: Reason) -> Self {
         Self { gave_up: Some(reason), ..self }
+    }
+
+    /// As a job takes it. A gateway forbids retries so that calls do not multiply its attempts, but
+    /// a job is there to outlast what the gateway could not.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn for_job(mut self) -> Self {
+        if let Some(gateway) = self.hints.gateway.filter(|it| it.stop != GatewayStop::Permanent) {
+            self.hints.should_retry = None;
+            if gateway.applied == Applied::Unsent {
+                self.sent = Sent::No;
+            }
+        }
+        self
     }
 
     /// Its kind under this policy.

@@ -6,6 +6,7 @@
 mod body;
 #[cfg(feature = "http")]
 mod events;
+mod gateway;
 #[cfg(feature = "http")]
 mod headers;
 #[cfg(feature = "http")]
@@ -17,6 +18,8 @@ mod values;
 
 use std::num::NonZeroU32;
 use std::time::Duration;
+
+pub use gateway::{Applied, GatewayReport, GatewayStop};
 
 use crate::Kind;
 
@@ -46,6 +49,8 @@ pub struct Hints {
     pub kind: Option<Kind>,
     /// The response holds part of a result beside its error, so some of the work was done.
     pub partial: bool,
+    /// What `doggedly serve` said, if the response is one on which it gave up.
+    pub gateway: Option<GatewayReport>,
 }
 
 /// An announced limit.

@@ -56,7 +56,7 @@ pub use database::{DatabaseCode, Dialect, InFlight, Statement, StatementEnd, Tra
 pub use exchange::{Exchange, Redirects, Request, origin};
 pub use failure::{Cause, Failure, Sent};
 pub use fastrand::Rng;
-pub use hints::{Allowance, Bucket, Hints};
+pub use hints::{Allowance, Applied, Bucket, GatewayReport, GatewayStop, Hints};
 pub use kind::{Kind, Reason};
 pub use parse_error::ParseError;
 pub use policy::{Attempts, Jitter, Policy, PolicyError, Schedule, Settings};

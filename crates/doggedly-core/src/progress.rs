@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::classify::{self, Reading};
 use crate::guards::Evidence;
-use crate::{Cause, Failure, FinalState, Kind, Policy, Reason, Rng, Tick, Work};
+use crate::{Cause, Failure, FinalState, GatewayStop, Kind, Policy, Reason, Rng, Tick, Work};
 
 /// How often a request may go unprocessed before that spends attempts, so that every call ends.
 const MOST_UNPROCESSED: u8 = 30;
@@ -199,6 +199,10 @@ impl Progress {
     ) -> Result<Duration, Reason> {
         if reading.worth_retrying || reading.probably_done || failure.gave_up.is_some() {
             self.check_resend(policy, work, || now)?;
+        }
+        // A gateway may know of an effect that the request's method does not show.
+        if failure.hints.gateway.is_some_and(|it| it.stop == GatewayStop::Unsafe) {
+            require(work.marked.or(policy.idempotent()) == Some(true), Reason::Unsafe)?;
         }
         match failure.gave_up {
             Some(Reason::Unsafe) if policy.idempotent() == Some(true) => {}

@@ -1,7 +1,7 @@
 //! The resend rule: what work is, and whether a failure shows that it was left undone.
 
 use crate::guards::Usage;
-use crate::{Cause, Failure, Hints, Kind, Policy, Sent};
+use crate::{Applied, Cause, Failure, Hints, Kind, Policy, Sent};
 
 /// What the resend rule needs to know of the work. The default is a plain function call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +87,8 @@ impl Work {
         };
         match failure.cause {
             _ if failure.after_delivery => true,
+            // The answer may be the gateway's own, for one that it lost.
+            _ if failure.hints.gateway.is_some_and(|it| it.applied == Applied::Maybe) => true,
             _ if failure.sent == Sent::No => false,
             _ if is_answered && self.is_settled_by_response(policy) => false,
             Cause::Status(status) => !is_turned_away(status, &failure.hints),
@@ -101,6 +103,7 @@ impl Work {
 pub(crate) fn is_turned_away(status: u16, hints: &Hints) -> bool {
     match status {
         _ if hints.partial => false,
+        _ if let Some(gateway) = hints.gateway => gateway.applied != Applied::Maybe,
         _ if hints.kind == Some(Kind::Throttled) => true,
         // Frameworks send 408 after the handler has run, 409 may be about this very write, and
         // 499 says only that the client left.

@@ -8,7 +8,7 @@ use doggedly::__private::{Detail, Driver, async_now as now};
 use doggedly::http::Idempotent;
 use doggedly::{Circuit, GaveUp, clock};
 use doggedly_core::guards::{Evidence, Usage};
-use doggedly_core::{Exchange, Kind, Left, Next, Reason, Record, Sent, Tick};
+use doggedly_core::{Applied, Exchange, Failure, Kind, Left, Next, Reason, Record, Sent, Tick};
 use futures_util::FutureExt;
 use http::header::CONTENT_LENGTH;
 use http::request::Parts;
@@ -22,7 +22,7 @@ use crate::headers::{self, Wishes};
 use crate::location::OwnOrigin;
 use crate::queue::{Caller, Line};
 use crate::repeats::{self, Claim, Seen};
-use crate::reply::{self, Refusal};
+use crate::reply::{self, Refusal, Stop};
 use crate::{Gateway, Route};
 
 /// How long a gRPC request may take to end before it is taken for a stream.
@@ -85,23 +85,35 @@ impl Gateway {
         let Usage { account, route: path, .. } = work.usage;
         let line = (std::ptr::from_ref(route).addr(), account, path);
         let patience = self.limits.queue_timeout;
-        let mut call =
-            Call { gateway: self, route, driver, exchange, claim, caller, line, patience, sent: 0 };
+        let mut call = Call {
+            gateway: self,
+            route,
+            driver,
+            exchange,
+            claim,
+            caller,
+            line,
+            patience,
+            sent: 0,
+            applied: Applied::Unsent,
+            ruled: None,
+        };
         let (ended, gave_up) = call.make_attempts(&head, &body, &wishes).await;
 
-        let reason = gave_up.map(|it| it.reason());
-        let ended = ended.map_err(|refusal| Refusal { attempts: call.sent, ..refusal }).map(
-            |mut response| {
+        let (reason, applied) = (gave_up.map(|it| it.reason()), call.applied);
+        let stop = reason.map(|it| Stop { reason: it.as_str(), applied, kind: call.ruled });
+        let ended = ended
+            .map_err(|it| Refusal { attempts: call.sent, ..it.with_applied(applied) })
+            .map(|mut response| {
                 let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
                 let headers = response.headers_mut();
                 headers::drop_hop_by_hop(headers);
                 if is_upgrade {
                     headers::upgrade_to_websocket(headers);
                 }
-                reply::explain(headers, call.sent, reason.map(Reason::as_str), wishes.is_grpc);
+                reply::explain(headers, call.sent, stop, wishes.is_grpc);
                 response
-            },
-        );
+            });
         if let Some(claim) = call.claim {
             self.repeats.ended(claim, reason, ended.as_ref().ok());
         }
@@ -151,6 +163,10 @@ struct Call<'g> {
     patience: Duration,
     /// Requests so far, with those that a limit refused.
     sent: u32,
+    /// The most that any of them did.
+    applied: Applied,
+    /// The kind that a rule gave the last response.
+    ruled: Option<Kind>,
 }
 
 impl<'g> Call<'g> {
@@ -165,7 +181,7 @@ impl<'g> Call<'g> {
         let declared = || head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
         let size =
             body.bytes().map(|it| it.len() as u64).or_else(declared).unwrap_or(u32::MAX.into());
-        let (mut last, mut may_be_applied): (Option<Result<_, String>>, _) = (None, false);
+        let mut last: Option<Result<_, String>> = None;
         let gave_up = loop {
             match (self.wait_turn().await, &last) {
                 (Ok(()), _) => {}
@@ -177,7 +193,7 @@ impl<'g> Call<'g> {
             *request.uri_mut() = head.uri.clone();
             *request.headers_mut() = head.headers.clone();
             self.sent += 1;
-            self.claim.iter_mut().for_each(|claim| claim.set_applied(true));
+            self.claim.iter_mut().for_each(|claim| claim.set_applied(Applied::Maybe));
             let began = self.gateway.log.as_ref().map(|_| now());
             // Boxed, since the driver would keep two copies of it, and a waiting caller both.
             let sending = Box::pin(attempt::send(client, request, size, &self.exchange, room));
@@ -210,8 +226,8 @@ impl<'g> Call<'g> {
                 }
                 (judged, outcome) => (judged.expect_err("a lost attempt has failed"), outcome),
             };
-            may_be_applied |= self.exchange.work().may_be_applied(&route.policy, &failure);
-            self.claim.iter_mut().for_each(|claim| claim.set_applied(may_be_applied));
+            self.applied = self.applied.max(self.applied_by(&failure));
+            self.claim.iter_mut().for_each(|claim| claim.set_applied(self.applied));
             let verdict = self.driver.failed(failure, Detail::default(), now());
             self.record(began, status, Some((verdict.kind, verdict.next)));
             if failure.hints.retry_after.is_some() {
@@ -219,6 +235,7 @@ impl<'g> Call<'g> {
             }
             if left.replaces_earlier(verdict.next) || last.is_none() {
                 last = Some(outcome.map_err(|lost| lost.message));
+                self.ruled = failure.hints.kind;
             }
             match verdict.next {
                 Next::Stop(reason) => break self.driver.give_up(reason),
@@ -244,6 +261,17 @@ impl<'g> Call<'g> {
         };
         let last = last.expect("an attempt has failed");
         (last.map_err(|message| Refusal::after(gave_up, &message)), Some(gave_up))
+    }
+
+    fn applied_by(&self, failure: &Failure) -> Applied {
+        match failure.hints.gateway {
+            Some(further_on) => further_on.applied,
+            None if failure.sent == Sent::No => Applied::Unsent,
+            None if self.exchange.work().may_be_applied(&self.route.policy, failure) => {
+                Applied::Maybe
+            }
+            None => Applied::No,
+        }
     }
 
     /// Too few callers never open the breaker, and must outlast a restart all the same.

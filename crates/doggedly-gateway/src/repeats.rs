@@ -2,18 +2,19 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use doggedly::clock;
-use doggedly_core::{Policy, Reason, Tick};
+use doggedly_core::{Applied, Hints, Policy, Reason, Tick};
+use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 use ring::digest::{Context, SHA256};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::body::Held;
 use crate::identity::Identity;
-use crate::reply::Refusal;
+use crate::reply::{self, Refusal};
 
 /// The most keys that are remembered. The oldest go first.
 const MOST_KEYS: usize = 100_000;
@@ -37,6 +38,7 @@ struct Memory {
     binds_until: Tick,
     /// It may have taken effect, and would do so again.
     may_be_applied: bool,
+    applied: Applied,
     reason: Option<&'static str>,
     response: Kept,
 }
@@ -94,24 +96,33 @@ impl Repeats {
             return Seen::New(Claim { memory, ttl });
         }
         let response = locked(&memory.response).clone();
+        // A job would spend its attempts on this memory, unless it knows when that ends.
+        let wait = (!memory.may_be_applied && memory.reason.is_some())
+            .then(|| memory.binds_until - clock::now());
+        let refusal = |status, reason, message| {
+            Refusal::new(status, reason, message).with_applied(memory.applied)
+        };
         Seen::Before(match (response, memory.reason) {
             _ if memory.content != content => Err(Refusal::of_request(
                 StatusCode::UNPROCESSABLE_ENTITY,
                 "this idempotency key was used for another request",
             )),
-            _ if memory.sender != sender => Err(Refusal::new(
+            _ if memory.sender != sender => Err(refusal(
                 StatusCode::CONFLICT,
                 Reason::Unsafe.as_str(),
                 "a request with this idempotency key may have taken effect, but it had other \
                  headers, so its response may be another caller's; give a new request a new key",
             )),
-            (Some(response), _) => Ok(response.map(Held::whole)),
-            (None, Some(reason)) if reason != Reason::Unsafe.as_str() => Err(Refusal::new(
-                StatusCode::BAD_GATEWAY,
-                reason,
-                "a request with this idempotency key has just been given up",
-            )),
-            (None, _) => Err(Refusal::new(
+            (Some(response), _) => Ok(with_least_wait(response, wait).map(Held::whole)),
+            (None, Some(reason)) if reason != Reason::Unsafe.as_str() => Err(Refusal {
+                retry_after: wait,
+                ..refusal(
+                    StatusCode::BAD_GATEWAY,
+                    reason,
+                    "a request with this idempotency key has just been given up",
+                )
+            }),
+            (None, _) => Err(refusal(
                 StatusCode::BAD_GATEWAY,
                 Reason::Unsafe.as_str(),
                 "a request with this idempotency key may have taken effect; if the upstream takes \
@@ -182,10 +193,20 @@ impl State {
 
 impl Claim {
     /// Says whether the request may have been applied. That holds if the caller hangs up.
-    pub fn set_applied(&mut self, may_be_applied: bool) {
+    pub fn set_applied(&mut self, applied: Applied) {
+        let may_be_applied = applied == Applied::Maybe;
+        self.memory.applied = applied;
         self.memory.may_be_applied = may_be_applied && !self.ttl.is_zero();
         self.memory.binds_until = if may_be_applied { clock::now() + self.ttl } else { Tick::ZERO };
     }
+}
+
+fn with_least_wait(mut response: Response<Bytes>, wait: Option<Duration>) -> Response<Bytes> {
+    let Some(wait) = wait else { return response };
+    let named = Hints::parse(response.status().as_u16(), response.headers(), SystemTime::now());
+    let wait = wait.max(named.retry_after.unwrap_or_default());
+    response.headers_mut().insert(RETRY_AFTER, reply::retry_after(wait));
+    response
 }
 
 fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Digest {

@@ -3,25 +3,37 @@
 use std::time::Duration;
 
 use doggedly::GaveUp;
-use doggedly_core::{Kind, Reason};
+use doggedly_core::{Applied, Kind, Reason};
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use crate::body::Held;
 
 const ATTEMPTS: HeaderName = HeaderName::from_static("doggedly-attempts");
+const REASON: HeaderName = HeaderName::from_static("doggedly-reason");
+
+/// Why a request was given up, and what a caller needs to know to send it again later.
+#[derive(Clone, Copy)]
+pub(crate) struct Stop {
+    pub reason: &'static str,
+    pub applied: Applied,
+    /// The kind of the failure, where the status does not show it.
+    pub kind: Option<Kind>,
+}
 
 /// Says in a response how many requests were sent for it, and why no more were.
-pub(crate) fn explain(
-    headers: &mut HeaderMap,
-    attempts: u32,
-    reason: Option<&'static str>,
-    is_grpc: bool,
-) {
+pub(crate) fn explain(headers: &mut HeaderMap, attempts: u32, stop: Option<Stop>, is_grpc: bool) {
     const ONE: HeaderValue = HeaderValue::from_static("1");
     headers.insert(ATTEMPTS, if attempts == 1 { ONE } else { attempts.into() });
-    let Some(reason) = reason else { return };
-    headers.insert("doggedly-reason", HeaderValue::from_static(reason));
+    let Some(Stop { reason, applied, kind }) = stop else { return };
+    // A gateway further on has forbidden a retry, and knows why.
+    if reason != Reason::Permanent.as_str() || !headers.contains_key(REASON) {
+        headers.insert(REASON, HeaderValue::from_static(reason));
+    }
+    headers.insert("doggedly-applied", HeaderValue::from_static(applied.as_str()));
+    if let Some(kind) = kind {
+        headers.insert("doggedly-kind", HeaderValue::from_static(kind.as_str()));
+    }
     // The SDKs of OpenAI, Anthropic and Stripe obey these, and so does gRPC's own retrying.
     headers.insert("x-should-retry", HeaderValue::from_static("false"));
     headers.insert("stripe-should-retry", HeaderValue::from_static("false"));
@@ -30,10 +42,15 @@ pub(crate) fn explain(
     }
 }
 
+/// A wait as the value of `Retry-After`.
+pub(crate) fn retry_after(wait: Duration) -> HeaderValue {
+    (wait.as_secs_f64().ceil() as u64).max(1).into()
+}
+
 /// The end of a request that has no response of the upstream's.
 pub(crate) struct Refusal {
     pub status: StatusCode,
-    pub reason: &'static str,
+    pub stop: Stop,
     pub message: String,
     pub attempts: u32,
     pub retry_after: Option<Duration>,
@@ -41,7 +58,13 @@ pub(crate) struct Refusal {
 
 impl Refusal {
     pub fn new(status: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
-        Self { status, reason, message: message.into(), attempts: 0, retry_after: None }
+        let stop = Stop { reason, applied: Applied::Unsent, kind: None };
+        Self { status, stop, message: message.into(), attempts: 0, retry_after: None }
+    }
+
+    /// Says what came of the requests that were sent for it.
+    pub fn with_applied(self, applied: Applied) -> Self {
+        Self { stop: Stop { applied, ..self.stop }, ..self }
     }
 
     /// For a request that is at fault itself.
@@ -51,10 +74,10 @@ impl Refusal {
 
     /// For a request that would have to wait too long.
     pub fn busy(reason: &'static str, message: impl Into<String>, wait: Duration) -> Self {
-        Self {
-            retry_after: Some(wait),
-            ..Self::new(StatusCode::SERVICE_UNAVAILABLE, reason, message)
-        }
+        let mut refusal = Self::new(StatusCode::SERVICE_UNAVAILABLE, reason, message);
+        // Only an open breaker speaks of an outage. Otherwise there are too many callers.
+        refusal.stop.kind = (reason != Reason::CircuitOpen.as_str()).then_some(Kind::Throttled);
+        Self { retry_after: Some(wait), ..refusal }
     }
 
     /// For a request whose last attempt ended in this error.
@@ -69,9 +92,9 @@ impl Refusal {
     pub fn into_response(self, is_grpc: bool) -> Response<Held> {
         let message = format!("doggedly: {}", self.message);
         let mut headers = HeaderMap::new();
-        explain(&mut headers, self.attempts, Some(self.reason), is_grpc);
+        explain(&mut headers, self.attempts, Some(self.stop), is_grpc);
         if let Some(wait) = self.retry_after {
-            headers.insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
+            headers.insert(RETRY_AFTER, retry_after(wait));
         }
         let mut response = if is_grpc {
             let code = doggedly_core::grpc::code_for(self.status.as_u16());
@@ -83,7 +106,7 @@ impl Refusal {
             Response::new(Held::default())
         } else {
             // The shape that most SDKs know how to show.
-            let body = serde_json::json!({"error": {"type": self.reason, "message": message}});
+            let body = serde_json::json!({"error": {"type": self.stop.reason, "message": message}});
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             let mut response = Response::new(Held::whole(format!("{body}\n").into()));
             *response.status_mut() = self.status;

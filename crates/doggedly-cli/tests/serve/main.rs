@@ -1,6 +1,7 @@
 //! `doggedly serve`, as its callers and its upstreams see it.
 
 mod access;
+mod jobs;
 mod passing;
 mod repeats;
 mod scenarios;

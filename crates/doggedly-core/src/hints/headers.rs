@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use super::table::{FAMILIES, HEADERS, Header, Unit};
-use super::{Allowance, Bucket, Hints, values};
+use super::{Allowance, Bucket, GatewayReport, Hints, values};
 
 /// Longer header values are ignored, so that reading a response takes bounded time.
 const LONGEST_VALUE: usize = 4096;
@@ -50,7 +50,7 @@ impl Hints {
         name.array_windows().any(|letters| {
             matches!(
                 &(u32::from_le_bytes(*letters) | 0x2020_2020).to_le_bytes(),
-                b"rate" | b"retr" | b"erro"
+                b"rate" | b"retr" | b"erro" | b"reas" | b"appl" | b"kind"
             )
         })
     }
@@ -97,9 +97,11 @@ fn starred<'n>(pattern: &str, name: &'n str) -> Option<&'n str> {
 
 /// The fields of one response, gathered in whatever order they came.
 #[derive(Default)]
-struct Found {
+struct Found<'v> {
     hints: Hints,
     error_code: Option<String>,
+    gateway_reason: Option<&'v str>,
+    gateway_applied: Option<&'v str>,
     /// It goes before a wait in seconds, which is the same one rounded up.
     exact_wait: Option<Duration>,
     reset_after: Option<(Duration, bool)>,
@@ -108,8 +110,8 @@ struct Found {
     reset: [Option<(Duration, bool)>; FAMILIES.len()],
 }
 
-impl Found {
-    fn take(&mut self, field: Field, value: &str, sent: SystemTime) {
+impl<'v> Found<'v> {
+    fn take(&mut self, field: Field, value: &'v str, sent: SystemTime) {
         match field {
             Field::Limit(family) => self.limit[family] = values::count(value),
             Field::Remaining(family) => self.remaining[family] = values::count(value),
@@ -125,6 +127,9 @@ impl Found {
                 self.hints.should_retry = value.to_ascii_lowercase().parse().ok();
             }
             Field::Single(Header::ErrorCode) => self.error_code = Some(value.to_owned()),
+            Field::Single(Header::GatewayReason) => self.gateway_reason = Some(value),
+            Field::Single(Header::GatewayApplied) => self.gateway_applied = Some(value),
+            Field::Single(Header::GatewayKind) => self.hints.kind = value.parse().ok(),
             Field::Single(Header::RateLimit) => self.take_structured(value),
             Field::Single(Header::ResetAfter) => self.reset_after = values::reset(value, sent),
             Field::Single(Header::Bucket { per_resource }) => {
@@ -182,6 +187,8 @@ impl Found {
             self.announce(allowance, family.tokens);
         }
         self.hints.header_wait = self.exact_wait.or(self.hints.header_wait);
+        self.hints.gateway =
+            self.gateway_reason.map(|reason| GatewayReport::read(reason, self.gateway_applied));
         (self.hints, self.error_code)
     }
 }

@@ -32,6 +32,9 @@ impl Hints {
             let spent = || hints.reset_if_spent().filter(|_| matches!(status, 403 | 429));
             hints.retry_after = hints.header_wait.or_else(spent);
         }
+        if let Some(kind) = hints.kind {
+            hints = hints.with_kind(kind);
+        }
         match error_code {
             Some(code) => hints.with_error(status, &Body::of_code(&code)),
             None => hints,

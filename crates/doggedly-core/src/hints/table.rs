@@ -154,6 +154,9 @@ pub(super) enum Header {
     },
     /// Seconds until the reset, which are more exact than its moment.
     ResetAfter,
+    GatewayReason,
+    GatewayApplied,
+    GatewayKind,
 }
 
 /// The first pattern that matches decides. A star stands for any text.
@@ -170,6 +173,9 @@ pub(super) const HEADERS: &[(&str, Header)] = &[
     ("x-ratelimit-bucket", Header::Bucket { per_resource: true }), // Discord
     ("x-ratelimit-resource", Header::Bucket { per_resource: false }), // GitHub
     ("x-ratelimit-reset-after", Header::ResetAfter),               // Discord
+    ("doggedly-reason", Header::GatewayReason),
+    ("doggedly-applied", Header::GatewayApplied),
+    ("doggedly-kind", Header::GatewayKind),
 ];
 
 /// Three headers that announce a limit. The star stands for `limit`, `remaining` and `reset`.

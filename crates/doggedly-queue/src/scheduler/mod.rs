@@ -364,7 +364,7 @@ impl<T> Scheduler<T> {
         self.in_flight -= 1;
         self.turns.changed(id);
         let lane = self.lanes.get_mut(&id).expect("a lane with a try in flight stays open");
-        lane.failed(attempt, failure, &self.policy, &self.limits, &mut self.rng, now)
+        lane.failed(attempt, &failure.for_job(), &self.policy, &self.limits, &mut self.rng, now)
     }
 
     /// Judges a job whose stored progress shows a try that a crash or a lost lease cut short.

@@ -1,4 +1,4 @@
-"""`doggedly serve` between clients and servers that others wrote: gRPC and WebSocket."""
+"""`doggedly serve` with clients that others wrote: gRPC, WebSocket and requests."""
 
 import contextlib
 import subprocess
@@ -7,8 +7,12 @@ from queue import SimpleQueue
 
 import grpc
 import pytest
+import requests
 import websockets.sync.client
 import websockets.sync.server
+
+import doggedly
+import doggedly.requests
 
 
 @contextlib.contextmanager
@@ -105,3 +109,18 @@ def test_a_websocket_is_retried_until_it_opens_and_then_left_alone():
             socket.send("tea")
             assert socket.recv() == "TEA"
             assert socket.response.headers["Doggedly-Attempts"] == "2"
+
+
+@pytest.mark.parametrize("client", [requests.Session, doggedly.requests.Session])
+def test_a_job_goes_on_where_the_gateway_gives_up_and_a_call_does_not(flaky, tmp_path, client):
+    refusal = {"status": 503, "headers": {"retry-after": "0"}}
+    call, job = flaky.script(refusal, 200), flaky.script(refusal, 200)
+    with gateway(flaky.url.rpartition(":")[2], "--attempts=1") as address, client() as session:
+
+        def post(url):
+            session.post(url.replace(flaky.url, f"http://{address}")).raise_for_status()
+
+        with pytest.raises(requests.HTTPError):
+            doggedly.retry(wait=0)(post)(call)
+        doggedly.map(post, [job], state=tmp_path / "map.db", wait=0)
+    assert [len(flaky.seen(url)) for url in (call, job)] == [1, 2]

@@ -1,7 +1,8 @@
 //! From what was observed to its kind, and whether it is worth another attempt.
 
 use crate::guards::Evidence;
-use crate::{Cause, Failure, Kind, Policy, Work};
+use crate::hints::TRANSIENT;
+use crate::{Cause, Failure, Hints, Kind, Policy, Work};
 
 /// The engine's reading of one failure.
 pub(crate) struct Reading {
@@ -42,11 +43,10 @@ fn read_status(policy: &Policy, work: Work, status: u16, failure: &Failure) -> (
     let hints = &failure.hints;
     if let Some(kind) = hints.kind {
         // A rule does not bring back a status that the policy has left out.
-        let left_out =
-            crate::hints::TRANSIENT.contains(&status) && !policy.statuses().contains(&status);
+        let left_out = TRANSIENT.contains(&status) && !policy.statuses().contains(&status);
         return (kind, kind.is_transient() && hints.should_retry.unwrap_or(!left_out));
     }
-    let says_when = matches!(status, 403 | 413) && hints.retry_after.is_some();
+    let says_when = is_throttling_by_its_wait(status, hints);
     let listed = policy.statuses().contains(&status) || says_when || (status == 409 && work.keyed);
     let transient = hints.should_retry.unwrap_or(listed);
     let kind = match status {
@@ -62,4 +62,18 @@ fn read_status(policy: &Policy, work: Work, status: u16, failure: &Failure) -> (
         _ => Kind::Other,
     };
     (kind, transient)
+}
+
+/// Whether a status that blames the request is a limit's refusal, because it says when to return.
+fn is_throttling_by_its_wait(status: u16, hints: &Hints) -> bool {
+    let Some(wait) = hints.retry_after else { return false };
+    match status {
+        403 | 413 => true,
+        // No wait mends credentials, and a 409 or 499 does not show that nothing was done. Varnish
+        // puts a wait on each error that it makes itself (`builtin.vcl`), as for a missing page.
+        401 | 404 | 405 | 407 | 409 | 410 | 499 => false,
+        // A limiter that announces its limit may name a wait on every response.
+        400..500 => !TRANSIENT.contains(&status) && !wait.is_zero() && hints.allowance.is_none(),
+        _ => false,
+    }
 }

@@ -5,6 +5,8 @@
 #[cfg(feature = "http")]
 mod body;
 #[cfg(feature = "http")]
+mod envelope;
+#[cfg(feature = "http")]
 mod events;
 mod gateway;
 #[cfg(feature = "http")]
@@ -17,9 +19,11 @@ mod table;
 mod values;
 
 use std::num::NonZeroU32;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub use gateway::{Applied, GatewayReport, GatewayStop};
+#[cfg(feature = "http")]
+pub(crate) use table::Envelope;
 
 use crate::Kind;
 
@@ -51,6 +55,8 @@ pub struct Hints {
     pub partial: bool,
     /// What `doggedly serve` said, if the response is one on which it gave up.
     pub gateway: Option<GatewayReport>,
+    /// When a 403 or 429 was sent. It is kept only until the body is read, which may name a moment.
+    pub sent_at: Option<SystemTime>,
 }
 
 /// An announced limit.

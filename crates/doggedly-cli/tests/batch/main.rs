@@ -18,6 +18,7 @@ mod outages;
 mod pages;
 mod polls;
 mod postgres;
+mod refusals;
 mod repair;
 mod repeats;
 mod resuming;

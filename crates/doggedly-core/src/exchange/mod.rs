@@ -12,6 +12,7 @@ use effect::Effect;
 pub use redirect::{Redirects, origin};
 
 use crate::guards::Usage;
+use crate::hints::Envelope;
 use crate::resend::is_turned_away;
 use crate::scope::{Fingerprint, Intent};
 use crate::{Failure, Hints, Kind, Policy, Redactor, Scope, Stopped, Tick, Work, Write};
@@ -44,10 +45,12 @@ pub struct Exchange {
     policy: Policy,
     work: Work,
     is_graphql: bool,
+    envelope: Option<&'static Envelope>,
     /// The header, and the key for it.
     new_key: Option<(String, String)>,
     write: Option<Write>,
-    /// If it is watched: a hash of its origin, and what it is known by if it is GraphQL and writes.
+    /// If it is watched: a hash of its origin, and what it is known by if it is a write that a
+    /// success may refuse.
     pub(crate) origin: u64,
     pub(crate) mutation: Option<Fingerprint>,
 }
@@ -61,7 +64,7 @@ impl Exchange {
     /// Describes a request without giving it a key or telling any scope.
     pub fn new(policy: &Policy, request: &Request<'_>) -> Self {
         let mut work = Work { marked: request.marked, ..Work::request(request.method) };
-        let (_, _, path) = redirect::split(request.url);
+        let (_, authority, path) = redirect::split(request.url);
         let credential = Usage::CREDENTIALS.into_iter().find_map(request.header);
         let size = request.body.map_or(0, |body| body.len() as u64);
         work.usage = Usage::of(request.method, path, credential.as_deref(), size);
@@ -76,7 +79,17 @@ impl Exchange {
         };
         work.keyed = own_key(policy, request).is_some();
         let policy = policy.clone();
-        Self { policy, work, is_graphql, new_key: None, write: None, origin: 0, mutation: None }
+        let envelope = Envelope::at(authority, path);
+        Self {
+            policy,
+            work,
+            is_graphql,
+            envelope,
+            new_key: None,
+            write: None,
+            origin: 0,
+            mutation: None,
+        }
     }
 
     /// Describes a request that a driver sends, in the `scope` of the attempt that makes it. If
@@ -95,7 +108,10 @@ impl Exchange {
     /// Whether a request outside any scope may go without an exchange until it fails: it needs no
     /// key, and no success of its can be a failure by its body.
     pub fn may_start_late(policy: &Policy, url: &str, body: &[u8]) -> bool {
-        policy.idempotency_header().is_none() && !effect::may_be_graphql(url, body)
+        let (_, authority, path) = redirect::split(url);
+        policy.idempotency_header().is_none()
+            && !effect::may_be_graphql(url, body)
+            && Envelope::at(authority, path).is_none()
     }
 
     /// Whether the response to [such a request](Self::may_start_late) is a success that tells
@@ -123,7 +139,7 @@ impl Exchange {
         let mut exchange = exchange.announce(request, Some(scope), now, None)?;
         let Request { method, url, body, .. } = *request;
         exchange.origin = BuildHasherDefault::<DefaultHasher>::new().hash_one(origin(url));
-        exchange.mutation = (exchange.is_graphql && !exchange.work.idempotent_method)
+        exchange.mutation = (exchange.may_refuse_in_success() && !exchange.work.idempotent_method)
             .then(|| Fingerprint::new(method, url, body.unwrap_or_default(), b""));
         exchange.sending();
         Ok(exchange)
@@ -227,7 +243,16 @@ impl Exchange {
 
     /// Whether [`responded`](Self::responded) wants the start of the body after this status.
     pub fn reads_body(&self, status: u16) -> bool {
-        self.is_graphql || self.policy.is_failure(status)
+        self.may_refuse_in_success() || self.policy.is_failure(status)
+    }
+
+    /// Whether it is a GraphQL request.
+    pub fn is_graphql(&self) -> bool {
+        self.is_graphql
+    }
+
+    fn may_refuse_in_success(&self) -> bool {
+        self.is_graphql || self.envelope.is_some()
     }
 
     /// Reports a response, and says whether it is a failure. A redirect is none.
@@ -240,8 +265,10 @@ impl Exchange {
         now: SystemTime,
     ) -> Result<Hints, Failure> {
         let mut hints = Hints::parse(status, headers, now);
-        if self.reads_body(status) {
+        if self.is_graphql || self.policy.is_failure(status) {
             hints = hints.with_body(status, body);
+        } else if let Some(envelope) = self.envelope {
+            hints = hints.with_envelope(envelope, status, body);
         }
         if self.policy.is_failure(status) || hints.kind.is_some() {
             return Err(self.failed(Failure::status(status).with_hints(hints)));

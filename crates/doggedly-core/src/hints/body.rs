@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -55,6 +55,10 @@ impl Body {
         Body { members: vec![("code".into(), code.to_lowercase())], ..Body::default() }
     }
 
+    pub fn with_text(self, text: &str) -> Body {
+        Body { text: text.to_lowercase(), ..self }
+    }
+
     /// Its codes, without what AWS puts around them: `namespace#Code:address`.
     pub fn codes(&self) -> impl Iterator<Item = &str> {
         let codes = self.members.iter().filter(|(name, _)| CODE_MEMBERS.contains(&&**name));
@@ -71,14 +75,20 @@ impl Body {
 
     /// The wait that it names. Prose counts only in a refusal: an error page's "try again in 30
     /// seconds" does not show that the request was turned away, as a 503's wait is taken to.
-    pub fn wait(&self, is_refusal: bool) -> Option<Duration> {
+    /// A moment is measured from `sent`.
+    pub fn wait(&self, is_refusal: bool, sent: Option<SystemTime>) -> Option<Duration> {
         let named = self.members.iter().filter_map(|(name, value)| {
             let (_, unit) = WAIT_MEMBERS.iter().find(|(known, _)| known == name)?;
             values::wait(value, *unit, None)
         });
         // Gemini's `retryDelay` is its message's wait rounded down, so the longest is taken.
         let in_prose = WAIT_PHRASES.iter().filter_map(|phrase| {
-            let mut words = self.text.split_once(phrase)?.1.split_whitespace().map(|word| {
+            let rest = self.text.split_once(phrase)?.1;
+            let moment = rest.split_whitespace().next()?.trim_end_matches(['.', ',']);
+            if let Some(moment) = values::date(moment) {
+                return moment.duration_since(sent?).ok();
+            }
+            let mut words = rest.split_whitespace().map(|word| {
                 let end = word.find(|c: char| !c.is_ascii_alphanumeric() && c != '.');
                 word[..end.unwrap_or(word.len())].trim_end_matches('.')
             });

@@ -13,6 +13,7 @@ const LONGEST_VALUE: usize = 4096;
 
 /// Returns what the headers say, whatever the status, and the error's code if one holds it.
 pub(super) fn read<N: AsRef<str>, V: AsRef<[u8]>>(
+    status: u16,
     headers: impl IntoIterator<Item = (N, V)>,
     now: SystemTime,
 ) -> (Hints, Option<String>) {
@@ -26,14 +27,16 @@ pub(super) fn read<N: AsRef<str>, V: AsRef<[u8]>>(
             fields.push((field, value));
         }
     }
-    if fields.is_empty() {
+    let may_be_refusal = matches!(status, 403 | 429);
+    if fields.is_empty() && !may_be_refusal {
         return (Hints::default(), None);
     }
     let sent = date.and_then(|date| values::date(text(date.as_ref())?)).unwrap_or(now);
     // `Date` is rounded down, which would add up to a second to each window. A wait is never cut.
     let agrees = now.duration_since(sent).is_ok_and(|ahead| ahead < Duration::from_secs(1));
     let exact = if agrees { now } else { sent };
-    let mut found = Found::default();
+    let mut found = Found { status, ..Found::default() };
+    found.hints.sent_at = may_be_refusal.then_some(sent);
     for (field, value) in &fields {
         if let Some(value) = text(value.as_ref()) {
             found.take(*field, value, if let Field::Reset(_) = field { exact } else { sent });
@@ -50,7 +53,7 @@ impl Hints {
         name.array_windows().any(|letters| {
             matches!(
                 &(u32::from_le_bytes(*letters) | 0x2020_2020).to_le_bytes(),
-                b"rate" | b"retr" | b"erro" | b"reas" | b"appl" | b"kind"
+                b"rate" | b"retr" | b"erro" | b"usag" | b"reas" | b"appl" | b"kind"
             )
         })
     }
@@ -98,6 +101,7 @@ fn starred<'n>(pattern: &str, name: &'n str) -> Option<&'n str> {
 /// The fields of one response, gathered in whatever order they came.
 #[derive(Default)]
 struct Found<'v> {
+    status: u16,
     hints: Hints,
     error_code: Option<String>,
     gateway_reason: Option<&'v str>,
@@ -131,7 +135,23 @@ impl<'v> Found<'v> {
             Field::Single(Header::GatewayApplied) => self.gateway_applied = Some(value),
             Field::Single(Header::GatewayKind) => self.hints.kind = value.parse().ok(),
             Field::Single(Header::RateLimit) => self.take_structured(value),
-            Field::Single(Header::ResetAfter) => self.reset_after = values::reset(value, sent),
+            Field::Single(Header::ResetAfter(Unit::Seconds)) => {
+                self.reset_after = values::reset(value, sent)
+            }
+            Field::Single(Header::ResetAfter(unit)) => {
+                self.reset_after = values::wait(value, unit, None).map(|wait| (wait, false))
+            }
+            Field::Single(Header::Limit) => self.take(Field::Limit(0), value, sent),
+            Field::Single(Header::Remaining) => self.take(Field::Remaining(0), value, sent),
+            Field::Single(Header::ResetIfRefused) if self.status == 429 => {
+                self.take(Field::Single(Header::Wait(Unit::Seconds)), value, sent)
+            }
+            Field::Single(Header::ResetIfRefused) => {}
+            // It comes with successes too, which need not pay for reading it.
+            Field::Single(Header::MetaUsage) if self.status < 400 => {}
+            Field::Single(Header::MetaUsage) => {
+                self.hints.header_wait = values::meta_wait(value).max(self.hints.header_wait)
+            }
             Field::Single(Header::Bucket { per_resource }) => {
                 let mut hasher = DefaultHasher::new();
                 hasher.write(value.as_bytes());

@@ -3,7 +3,8 @@
 use std::time::SystemTime;
 
 use super::body::Body;
-use super::{Hints, events, headers, table};
+use super::table::{Envelope, ROWS, Row};
+use super::{Hints, events, headers};
 use crate::Kind;
 
 impl Hints {
@@ -26,7 +27,7 @@ impl Hints {
         headers: impl IntoIterator<Item = (N, V)>,
         now: SystemTime,
     ) -> Hints {
-        let (mut hints, error_code) = headers::read(headers, now);
+        let (mut hints, error_code) = headers::read(status, headers, now);
         let is_limiters_own = status < 400 && hints.allowance.is_some();
         if status >= 300 && !is_limiters_own {
             let spent = || hints.reset_if_spent().filter(|_| matches!(status, 403 | 429));
@@ -36,7 +37,7 @@ impl Hints {
             hints = hints.with_kind(kind);
         }
         match error_code {
-            Some(code) => hints.with_error(status, &Body::of_code(&code)),
+            Some(code) => hints.with_error(status, &Body::of_code(&code), ROWS),
             None => hints,
         }
     }
@@ -44,10 +45,13 @@ impl Hints {
     /// Adds what the start of the body says. With a 2xx status, only GraphQL's `errors` count.
     #[must_use]
     pub fn with_body(self, status: u16, body: &[u8]) -> Hints {
-        match Body::read(status, body) {
-            Some(body) => self.with_error(status, &body),
-            None => self,
-        }
+        let body = Body::read(status, body);
+        Hints { sent_at: None, ..body.map_or(self, |body| self.with_error(status, &body, ROWS)) }
+    }
+
+    /// Adds what a service says in the body of a success.
+    pub(crate) fn with_envelope(self, envelope: &Envelope, status: u16, body: &[u8]) -> Hints {
+        envelope.open(body).map_or(self, |body| self.with_error(status, &body, envelope.rows))
     }
 
     /// As [`with_kind`](Self::with_kind) for the user's rule, given the start of the body, which may hold part of a result.
@@ -71,10 +75,10 @@ impl Hints {
         Hints { partial: true, ..hints.with_kind(kind) }
     }
 
-    fn with_error(mut self, status: u16, body: &Body) -> Hints {
-        let wait_in = |is_refusal| self.header_wait.or_else(|| body.wait(is_refusal));
+    fn with_error(mut self, status: u16, body: &Body, rows: &[Row]) -> Hints {
+        let wait_in = |is_refusal| self.header_wait.or_else(|| body.wait(is_refusal, self.sent_at));
         let names_wait = self.retry_after.or_else(|| wait_in(true)).is_some();
-        let row = table::ROWS.iter().find(|row| row.matches(status, body, names_wait));
+        let row = rows.iter().find(|row| row.matches(status, body, names_wait));
         let kind = row.map(|row| row.kind).or(self.kind);
         if kind.is_some() || status >= 400 {
             let is_refusal = kind.map_or(status == 429, |kind| kind == Kind::Throttled);

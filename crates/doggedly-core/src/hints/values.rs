@@ -58,6 +58,14 @@ pub(super) fn reset(value: &str, sent: SystemTime) -> Option<(Duration, bool)> {
     }
 }
 
+/// The longest wait in Meta's `X-Business-Use-Case-Usage`. Zero stands for none.
+pub(super) fn meta_wait(value: &str) -> Option<Duration> {
+    let minutes = value.split("\"estimated_time_to_regain_access\":").skip(1).filter_map(|rest| {
+        seconds(rest.split([',', '}']).next()?.trim()).filter(|minutes| !minutes.is_zero())
+    });
+    minutes.max().map(|minutes| minutes.saturating_mul(60))
+}
+
 fn time(value: &str) -> Option<Time> {
     match seconds(value) {
         Some(span) if span < EPOCH_SECONDS => Some(Time::In(span)),

@@ -63,7 +63,10 @@ fn what_an_answer_says_changes_its_kind() {
     let none = Hints::default();
     assert_eq!(judged("", come_back(403, 1.0)), (Kind::Throttled, true));
     assert_eq!(judged("", come_back(413, 1.0)), (Kind::Throttled, true));
-    assert_eq!(judged("", come_back(400, 1.0)), (Kind::BadRequest, false));
+    assert_eq!(judged("", come_back(400, 1.0)), (Kind::Throttled, true));
+    assert_eq!(judged("", come_back(400, 0.0)), (Kind::BadRequest, false));
+    assert_eq!(judged("", come_back(401, 1.0)), (Kind::Auth, false));
+    assert_eq!(judged("statuses = [503]", come_back(429, 1.0)), (Kind::Throttled, false));
     assert_eq!(hinted(429, none.with_kind(Kind::Quota)), (Kind::Quota, false));
     let throttled = none.with_kind(Kind::Throttled);
     assert_eq!(

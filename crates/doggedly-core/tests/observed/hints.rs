@@ -142,7 +142,7 @@ fn resets_are_read_in_every_form() {
 fn a_reset_that_has_passed_is_not_taken_for_a_span_of_decades() {
     for value in ["1000000000", "1000000000000"] {
         let headers = [("x-ratelimit-reset", value), ("x-ratelimit-remaining", "0")];
-        assert_eq!(read(429, &headers), Hints::default(), "{value}");
+        assert_eq!(read(429, &headers).with_body(429, b""), Hints::default(), "{value}");
     }
 }
 

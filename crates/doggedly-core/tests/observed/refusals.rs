@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use doggedly_core::Hints;
 use doggedly_core::Kind::{self, BadRequest, Quota, ReadTimeout, Throttled};
+use doggedly_core::{Exchange, Hints, Policy, Request};
 
 fn read(status: u16, headers: &[(&str, &str)], body: &str) -> Hints {
     Hints::parse(status, headers.iter().copied(), SystemTime::now())
@@ -47,6 +47,8 @@ fn throttling_is_known_under_any_status() {
             (503, r#"<?xml version="1.0"?><Error><Code>SlowDown</Code></Error>"#),
             (503, "\u{feff}<Error><Code>ServerBusy</Code></Error>"),
             (400, r#"{"Code": "Throttling.User"}"#),
+            (400, r#"{"code": 99991400, "msg": "request trigger frequency limit"}"#),
+            (403, r#"{"code": "Forbidden.AccessDenied.QpsLimitForAppkeyAndApi"}"#),
             (429, r#"{"code": "insufficient_quota", "message": "Too many tokens per minute"}"#),
             (200, r#"{"errors": [{"message": "Throttled", "extensions": {"code": "THROTTLED"}}]}"#),
             (200, r#"{"data": null, "errors": [{"type": "RATE_LIMITED"}]}"#),
@@ -108,6 +110,7 @@ fn a_spent_quota_is_told_from_throttling() {
             (402, r#"{"error": {"message": "Insufficient Balance"}}"#),
             (402, r#"{"error": {"code": 402, "message": "This request requires more credits."}}"#),
             (403, "Monthly quota used up"),
+            (429, r#"{"errors": [{"error": "PUBLIC_API_BILLING_LIMIT_EXCEEDED"}]}"#),
         ],
     );
     all_are(
@@ -171,6 +174,7 @@ fn data_that_mentions_a_refusal_is_none() {
             ),
             (400, r#"{"detail": [{"type": "missing", "input": {"code": "Throttling"}}]}"#),
             (400, r#"{"error": {"code": 17}}"#),
+            (400, r#"{"error": {"code": 80004}}"#),
             (404, "<p>How to handle <code>Throttling</code></p>"),
             (500, r#"{"code": "ThrottlingException"}"#),
         ],
@@ -212,6 +216,17 @@ fn a_wait_is_read_from_the_body() {
         (429, r#"{"error": {"message": "Please try again in 20ms."}}"#, Some(20)),
         (429, "Please retry after 8 seconds. Or pay.", Some(8000)),
         (200, shopify, Some(2000)),
+        (
+            400,
+            r#"{"error_name": "throttle_violation", "error_message": "more requests available in 9 seconds"}"#,
+            Some(9000),
+        ),
+        (
+            429,
+            r#"{"error": {"type": "RATE_LIMIT_REACHED", "message": "Rate limit exceeded. Please try again later"}}"#,
+            Some(30_000),
+        ),
+        (429, "Retry after 2020-01-01T00:00:00.000Z", None),
         (403, "You have exceeded a secondary rate limit.", Some(60_000)),
         (429, "Try again in a while.", None),
         (503, "<p>Please try again in 30 seconds.</p>", None),
@@ -246,4 +261,55 @@ fn a_body_that_is_cut_or_endless_is_read_as_far_as_it_goes() {
         None,
         &[(400, &"[".repeat(100_000)), (429, &format!("[{}", "{\"a\":1},".repeat(100_000)))],
     );
+}
+
+#[test]
+fn metas_and_feishus_headers_name_a_wait_only_for_a_refusal() {
+    let wait = |status, header| read(status, &[header], "").retry_after.map(|it| it.as_secs());
+    let usage = |minutes| {
+        format!(
+            r#"{{"1": [{{"estimated_time_to_regain_access": 0, "type": "pages"}},
+            {{"estimated_time_to_regain_access":{minutes}}}]}}"#
+        )
+    };
+    let (spent, free) = (usage(19), usage(0));
+    assert_eq!(wait(400, ("X-Business-Use-Case-Usage", &spent)), Some(19 * 60));
+    assert_eq!(wait(400, ("X-Business-Use-Case-Usage", &free)), None);
+    assert_eq!(
+        [429, 400].map(|status| wait(status, ("x-ogw-ratelimit-reset", "7"))),
+        [Some(7), None]
+    );
+}
+
+#[test]
+fn a_code_in_a_success_counts_only_at_its_service_and_in_its_place() {
+    let (maps, wechat) = ("maps.googleapis.com/maps/api/geocode/json", "api.weixin.qq.com:443/a");
+    let daily = r#"{"error_message": "You have exceeded your daily request quota", "status": "OVER_QUERY_LIMIT"}"#;
+    let tencent = r#"{"Response": {"Error": {"Code": "RequestLimitExceeded"}}}"#;
+    for (place, body, kind) in [
+        (maps, daily, Some(Quota)),
+        (maps, r#"{"status": "OVER_DAILY_LIMIT"}"#, Some(Quota)),
+        (maps, r#"{"results": [{"status": "OVER_QUERY_LIMIT"}], "status": "OK"}"#, None),
+        ("cvm.tencentcloudapi.com", tencent, Some(Throttled)),
+        ("nottencentcloudapi.com", tencent, None),
+        (wechat, r#"{"errcode": 45011}"#, Some(Throttled)),
+        (wechat, r#"{"errcode": 45009, "errmsg": "reach max api daily quota limit"}"#, Some(Quota)),
+        (wechat, r#"{"errcode": 0, "code": 45011}"#, None),
+        (
+            "qyapi.weixin.qq.com/a",
+            r#"{"errcode": 45009, "errmsg": "api freq out of limit"}"#,
+            Some(Throttled),
+        ),
+        ("oapi.dingtalk.com/a", r#"{"errcode": 90002}"#, Some(Throttled)),
+        ("aip.baidubce.com/a", r#"{"error_code": 18}"#, Some(Throttled)),
+        ("aip.baidubce.com/a", r#"{"error_code": 17}"#, Some(Quota)),
+        ("example.com/aip.baidubce.com", r#"{"error_code": 17}"#, None),
+    ] {
+        let (url, policy) = (&format!("https://{place}"), Policy::default());
+        let request = Request { method: "GET", url, header: &|_| None, body: None, marked: None };
+        let mut exchange = Exchange::new(&policy, &request);
+        let ended = exchange.responded(200, [("a", "b")], body.as_bytes(), SystemTime::now());
+        assert_eq!(ended.err().and_then(|it| it.hints.kind), kind, "{place} {body}");
+        assert_eq!(Exchange::may_start_late(&policy, url, b""), !exchange.reads_body(200));
+    }
 }

@@ -16,7 +16,7 @@ const WAY_OUT: &str = "(--trust-status accepts it)";
 pub(super) fn check(step: &Step, final_url: Option<&str>, body: &[u8]) -> Result<(), Rejection> {
     let (kind, what) = if is_login(step, final_url, body) {
         (Kind::Auth, "that is a login page")
-    } else if step.exchange.reads_body(200) && has_only_errors(body) {
+    } else if step.exchange.is_graphql() && has_only_errors(body) {
         (Kind::BadRequest, "GraphQL gave errors and no data")
     } else {
         return Ok(());

@@ -5,7 +5,10 @@
 #[cfg(feature = "http")]
 mod body;
 #[cfg(feature = "http")]
+mod envelope;
+#[cfg(feature = "http")]
 mod events;
+mod gateway;
 #[cfg(feature = "http")]
 mod headers;
 mod identity;
@@ -17,7 +20,11 @@ mod table;
 mod values;
 
 use std::num::NonZeroU32;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+pub use gateway::{Applied, GatewayReport, GatewayStop};
+#[cfg(feature = "http")]
+pub(crate) use table::Envelope;
 
 pub(crate) use identity::Identity;
 
@@ -49,6 +56,10 @@ pub struct Hints {
     pub kind: Option<Kind>,
     /// The response holds part of a result beside its error, so some of the work was done.
     pub partial: bool,
+    /// What `doggedly serve` said, if the response is one on which it gave up.
+    pub gateway: Option<GatewayReport>,
+    /// When a 403 or 429 was sent. It is kept only until the body is read, which may name a moment.
+    pub sent_at: Option<SystemTime>,
 }
 
 /// An announced limit.

@@ -124,3 +124,20 @@ def test_a_job_goes_on_where_the_gateway_gives_up_and_a_call_does_not(flaky, tmp
             doggedly.retry(wait=0)(post)(call)
         doggedly.map(post, [job], state=tmp_path / "map.db", wait=0)
     assert [len(flaky.seen(url)) for url in (call, job)] == [1, 2]
+
+
+def test_so_does_a_brokers_task(flaky):
+    url = flaky.script(503)
+    with gateway(flaky.url.rpartition(":")[2]) as address:
+        response = requests.get(url.replace(flaky.url, f"http://{address}"))
+    assert response.headers["x-should-retry"] == "false"
+    assert doggedly.Policy().judge(requests.HTTPError(response=response), attempt=1).retry
+
+
+def test_and_a_job_that_goes_past_the_response_under_install(flaky, tmp_path):
+    url = flaky.script(503, 503, 200)
+    with gateway(flaky.url.rpartition(":")[2], "--attempts=2") as address, doggedly.install():
+        queue = doggedly.Queue(tmp_path / "jobs.db", wait=0)
+        queue.put(url.replace(flaky.url, f"http://{address}"))
+        queue.work(lambda job: requests.get(job.payload).status_code)
+    assert len(flaky.seen(url)) == 3

@@ -55,7 +55,7 @@ impl Verdict {
             package::get().observe.call(py, (error, true))?.extract()?;
         let around = scope::current(py)?.and_then(|scope| danger(&scope.get().engine));
         let written = written.or(around);
-        let mut failure = seen.get().failure;
+        let mut failure = seen.get().failure.for_job();
         failure.wanted = rules.wants(error)?;
         if written.is_some() {
             failure = failure.with_work(Work::write()).with_earlier_delivery();

@@ -79,6 +79,7 @@ impl Scope {
     /// after the `made` ones, since the result may be what it means to say of that response.
     pub fn unheeded(&self, made: u32) -> Option<Failure> {
         let failure = self.passed_over()?;
+        let failure = if self.node.job_key.is_some() { failure.for_job() } else { failure };
         let policy = self.policy();
         let reading = classify::read(policy, Default::default(), &failure);
         let can_be_repeated = || {

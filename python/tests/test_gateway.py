@@ -139,5 +139,5 @@ def test_and_a_job_that_goes_past_the_response_under_install(flaky, tmp_path):
     with gateway(flaky.url.rpartition(":")[2], "--attempts=2") as address, doggedly.install():
         queue = doggedly.Queue(tmp_path / "jobs.db", wait=0)
         queue.put(url.replace(flaky.url, f"http://{address}"))
-        queue.work(lambda job: requests.get(job.payload).status_code)
+        queue.work(lambda url: requests.get(url).status_code)
     assert len(flaky.seen(url)) == 3

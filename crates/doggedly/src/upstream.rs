@@ -30,7 +30,9 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    /// An upstream with every guard on, which learns its rate limit and has no cap on concurrency.
+    /// An upstream with every guard on, which learns its rate limit from throttling and has no cap
+    /// on concurrency. A limiter that says 503, as nginx's does, opens its circuit breaker instead,
+    /// unless calls [wait for that](crate::BreakerSettings::wait_for).
     pub fn new(name: impl Into<String>) -> Upstream {
         engine::Upstream::new(name).into()
     }

@@ -280,7 +280,10 @@ impl Guards {
         now: Tick,
     ) -> bool {
         // Whoever gives calls a breaker wants them to fail fast, and not to wait for a slower pace.
-        let is_patient_request = self.calls_wait && permit.usage != Usage::default();
+        // A plain function's call waits only for whoever has asked it to wait for the breaker.
+        let is_request = permit.usage != Usage::default()
+            || (failure.http_status().is_some() && !self.makeshift_breaker);
+        let is_patient_request = self.calls_wait && is_request;
         // A model's API says when it refuses, and fails like this by chance often enough to mislead.
         let is_models_own = self.announced.counts_tokens()
             && matches!(

@@ -139,3 +139,26 @@ async fn a_success_through_every_guard_allocates_nothing() {
     calls();
     assert_eq!(allocation_counter::measure(|| (0..20).for_each(|_| calls())).count_total, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_the_breaker_learn_a_limit_that_says_503() {
+    let breaker = doggedly::BreakerSettings::new().wait_for(ms(60_000));
+    let (policy, api) = (exact(), Upstream::builder("api").breaker(breaker).build().unwrap());
+    let (start, refused) = (Instant::now(), Counter::default());
+    // A bucket of five that refills at 20 a second.
+    let free_at = std::cell::Cell::new(start);
+    let request = || async {
+        let has_room = free_at.get() <= Instant::now() + ms(200);
+        free_at.update(|it| if has_room { it.max(Instant::now()) + ms(50) } else { it });
+        tokio::time::sleep(ms(10)).await;
+        if has_room { Ok(()) } else { Err(io::Error::other(refused.next().to_string())) }
+    };
+    let task = |_| async {
+        for _ in 0..24 {
+            let call = policy.retry(request).classify(|_| Some(doggedly::Failure::status(503)));
+            call.upstream(&api).await.unwrap();
+        }
+    };
+    join_all((0..50).map(task)).await;
+    assert!(start.elapsed() < ms(80_000) && refused.count() < 120, "{}", refused.count());
+}

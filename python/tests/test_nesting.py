@@ -218,3 +218,24 @@ def test_an_unsafe_stop_in_a_child_task_is_seen_in_its_response(flaky):
     with pytest.raises(LookupError) as caught:
         asyncio.run(pay())
     assert (why(caught.value).reason, len(flaky.seen(url))) == ("unsafe", 1)
+
+
+def test_a_wait_that_an_inner_call_was_asked_for_holds_a_hedge_back_and_outlasts_a_timeout():
+    starts, waits = [], []
+
+    @doggedly.retry
+    async def inner():
+        starts.append(None)
+        raise doggedly.Again("throttled", 30)
+
+    def stop(event):
+        waits.append(event.wait)
+        raise KeyboardInterrupt
+
+    @doggedly.retry(hedge="50ms", on_retry=stop)
+    async def outer():
+        await asyncio.wait_for(inner(), 0.3)
+
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(outer())
+    assert len(starts) == 1 and waits[0] >= 30

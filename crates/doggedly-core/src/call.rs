@@ -114,6 +114,11 @@ impl<P: Borrow<Policy>, U: Borrow<Upstream>> Call<P, U> {
         self.work = work;
     }
 
+    /// What the next try will send.
+    pub fn work(&self) -> Work {
+        self.work
+    }
+
     /// Binds the call to the limit of the attempt around it.
     #[inline]
     pub fn within(&mut self, outer: Tick) {

@@ -76,6 +76,8 @@ struct History {
     request_id: Option<u64>,
     hook: Option<Py<PyAny>>,
     backoff: Option<Duration>,
+    /// The part of that which the upstream has asked for, and the attempt around it that was told.
+    asked: Option<(Duration, engine::Scope)>,
     /// All its waits so far.
     waited: Duration,
     /// An attempt has its permit, and leaves once `on_attempt` has been awaited.
@@ -267,6 +269,9 @@ impl CallState {
     fn go(&mut self, py: Python<'_>) -> PyResult<Step> {
         if self.scopes.is_forbidden() {
             return self.stop(py, Reason::Unsafe);
+        }
+        if let Some((asked, outer)) = self.history.as_mut().and_then(|it| it.asked.take()) {
+            outer.end_wait(asked);
         }
         let now = self.started + self.offset;
         self.cut = self.engine.cut_at(|| now).map(|cut| cut - self.offset);
@@ -506,6 +511,11 @@ impl CallState {
             }
             Next::Retry { wait } => *self.history().backoff.insert(wait),
         };
+        if let (Some(asked), Some(outer)) = (failure.hints.retry_after, self.scopes.outer(py)?) {
+            let outer = outer.get().engine.clone();
+            outer.begin_wait(asked);
+            self.history().asked = Some((asked, outer));
+        }
         self.announce(py, verdict.next, None, |report| {
             let (attempt, wait) = (report.record.attempt, format_duration(wait));
             Ok(format!("attempt {attempt} failed {}; retrying in {wait}", report.cause(py)?))

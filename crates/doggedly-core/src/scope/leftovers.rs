@@ -45,10 +45,11 @@ impl Scope {
         Self { attempt: Some(self.state().leftovers.failures), ..self.clone() }
     }
 
-    /// The scope for a hedge's second copy of the attempt, unless the first has written.
+    /// The scope for a hedge's second copy of the attempt, unless the first has written or has been
+    /// asked to wait.
     pub fn copy(&self) -> Option<Scope> {
         let mut state = self.state();
-        (!state.has_written).then(|| {
+        (!state.has_written && state.inner_waits.is_empty()).then(|| {
             let attempt = self.attempt.unwrap_or(state.leftovers.latest);
             state.leftovers.races.entry(attempt).or_default();
             Self { is_copy: true, ..self.clone() }

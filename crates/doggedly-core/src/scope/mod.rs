@@ -14,6 +14,7 @@ mod write;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 #[cfg(feature = "http")]
 pub(crate) use keys::Fingerprint;
@@ -73,6 +74,8 @@ struct State {
     gave_up: [Option<Reason>; Kind::ALL.len()],
     /// The status on which an inner call last stopped, and what that response said.
     response: Option<(u16, Hints)>,
+    /// What upstreams have asked of the inner calls that are waiting for their next attempt.
+    inner_waits: Vec<Duration>,
     /// For a job, the limits that a model last announced to it.
     limits: Option<Box<Hints>>,
     #[cfg(feature = "http")]
@@ -127,6 +130,7 @@ impl Scope {
         }
         (state.cut_at, state.itself) = (cut_at.filter(|at| *at != Tick::NEVER), itself);
         (state.has_written, state.gave_up, state.response) = Default::default();
+        state.inner_waits.clear();
         state.leftovers.latest = state.leftovers.failures;
     }
 
@@ -221,6 +225,20 @@ impl Scope {
         self.state().response = Some((status, hints));
     }
 
+    /// Notes that a call inside the attempt waits for as long as its upstream has asked. If the
+    /// attempt is cut meanwhile, that wait passes to it; and it gets no hedge.
+    pub fn begin_wait(&self, asked: Duration) {
+        self.chain().for_each(|scope| scope.state().inner_waits.push(asked));
+    }
+
+    /// Notes that such a wait is over.
+    pub fn end_wait(&self, asked: Duration) {
+        for scope in self.chain() {
+            let waits = &mut scope.state().inner_waits;
+            waits.iter().position(|it| *it == asked).map(|index| waits.swap_remove(index));
+        }
+    }
+
     /// For a job, the limits that came with a model's last reply, if there was one.
     pub fn limits(&self) -> Option<Hints> {
         self.state().limits.as_deref().copied()
@@ -258,9 +276,13 @@ impl Scope {
         if let Some(itself) = &mut state.itself {
             itself.ended(Work::write().may_be_applied(policy, &failure));
         }
+        let asked = state.inner_waits.iter().max().copied();
         #[cfg(feature = "http")]
-        {
-            failure.hints.retry_after = failure.hints.retry_after.or(state.responses.asked);
+        let asked = asked.max(state.responses.asked);
+        if failure.hints.retry_after.is_none() && asked.is_some() {
+            // A wait that may be another response's does not show that this one turned work away.
+            failure.after_delivery |= failure.http_status() == Some(503);
+            failure.hints.retry_after = asked;
         }
         let gave_up = failure.gave_up.or(state.gave_up[failure.kind(policy) as usize]);
         Failure { gave_up: state.is_forbidden.then_some(Reason::Unsafe).or(gave_up), ..failure }

@@ -15,6 +15,10 @@ pub(super) fn recognise(error: &DynError) -> Option<Failure> {
     if error.is::<tokio::time::error::Elapsed>() {
         return Some(Failure::of(Kind::ReadTimeout));
     }
+    #[cfg(feature = "tower")]
+    if error.is::<::tower::timeout::error::Elapsed>() {
+        return Some(Failure::of(Kind::ReadTimeout));
+    }
     match error.downcast_ref() {
         Some(TryLockError::WouldBlock) => Some(Failure::of(Kind::Conflict)),
         Some(TryLockError::Error(error)) => input_output(error),

@@ -53,6 +53,8 @@ struct Slow {
     kind: Option<Kind>,
     /// The backoff that must pass before the engine is asked again.
     backoff: Option<Duration>,
+    /// The part of that which the upstream has asked for, and the attempt around it that was told.
+    asked: Option<(Duration, Scope)>,
     /// When the last attempt began.
     began: Option<Tick>,
     /// Ties the records of one call together.
@@ -136,6 +138,7 @@ impl<'a> Driver<'a> {
             }
             if let Some(slow) = &mut self.slow {
                 slow.began = Some(now());
+                slow.asked.take().inspect(|(asked, outer)| outer.end_wait(*asked));
             }
         }
         step
@@ -240,7 +243,11 @@ impl<'a> Driver<'a> {
         slow.kind = Some(verdict.kind);
         slow.id.get_or_insert_with(|| rng.u64(..));
         match (verdict.next, failure.http_status()) {
-            (Next::Retry { wait }, _) => slow.backoff = Some(wait),
+            (Next::Retry { wait }, _) => {
+                slow.backoff = Some(wait);
+                slow.asked = failure.hints.retry_after.and_then(|it| Some((it, scope::current()?)));
+                slow.asked.iter().for_each(|(asked, outer)| outer.begin_wait(*asked));
+            }
             (_, Some(status)) => {
                 _ = scope::current().inspect(|it| it.stopped_on(status, failure.hints))
             }
@@ -272,7 +279,10 @@ impl<'a> Driver<'a> {
     pub fn give_up(&self, reason: Reason) -> GaveUp {
         let kind = self.slow.as_ref().and_then(|slow| slow.kind);
         let outer = scope::current();
-        let binds_outer = self.call.binds_outer(reason, outer.as_ref());
+        // A body is moved into its request, so the attempt around it makes a new one. Whether that
+        // may be sent is for the record of its writes to say.
+        let lacks_body = reason == Reason::Unsafe && !self.call.work().replayable;
+        let binds_outer = !lacks_body && self.call.binds_outer(reason, outer.as_ref());
         if binds_outer && let Some(outer) = outer {
             outer.gave_up(reason, kind);
         }

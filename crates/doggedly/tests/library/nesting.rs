@@ -6,7 +6,7 @@ use doggedly::{Reason, Upstream, remaining};
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::support::{Counter, brisk, exact, reset, secs};
+use crate::support::{Counter, brisk, exact, ms, reset, secs};
 
 #[test]
 fn tries_do_not_multiply_even_if_the_inner_error_is_unwrapped() {
@@ -123,4 +123,37 @@ async fn inner_calls_share_the_slot_of_their_attempt_and_keep_to_the_cap() {
         try_join_all((0..outer_calls).map(outer)).await.unwrap();
         assert_eq!(start.elapsed().as_secs(), seconds, "{slots} slots, {outer_calls} calls");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_an_inner_call_was_asked_for_outlasts_a_timeout_and_holds_a_hedge_back() {
+    let (policy, hedge) = (exact(), doggedly::Hedge::after(ms(200)));
+    for is_hedged in [false, true] {
+        let (start, times) = (tokio::time::Instant::now(), std::cell::RefCell::new(Vec::new()));
+        let request = || async {
+            times.borrow_mut().push(start.elapsed());
+            if times.borrow().len() > 1 { Ok(()) } else { Err("busy") }
+        };
+        let busy = |_: &&str| Some(doggedly::Failure::status(503).with_retry_after(secs(8)));
+        let limit = if is_hedged { secs(60) } else { secs(2) };
+        let attempt = || tokio::time::timeout(limit, policy.retry(request).classify(busy));
+        let call = policy.retry(attempt);
+        let call = if is_hedged { call.hedge(&hedge) } else { call };
+        call.await.unwrap().unwrap();
+        let [_, second] = times.take()[..] else { panic!("it takes two requests") };
+        assert!((secs(8)..secs(12)).contains(&second), "{second:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_that_is_over_holds_nothing_back() {
+    let (policy, inner, outer) = (exact(), Counter::default(), Counter::default());
+    let start = tokio::time::Instant::now();
+    let busy = |_: &std::io::Error| Some(doggedly::Failure::status(503).with_retry_after(secs(8)));
+    let attempt = || async {
+        policy.retry(|| async { inner.after(1) }).classify(busy).await.unwrap();
+        outer.after(1)
+    };
+    policy.retry(attempt).await.unwrap();
+    assert!((secs(9)..secs(11)).contains(&start.elapsed()));
 }

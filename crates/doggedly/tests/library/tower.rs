@@ -103,3 +103,15 @@ async fn a_first_try_is_cut_counted_and_reported_like_any_other() {
     let ends = join_all((0..100).map(|_| service.clone().oneshot(500))).await;
     assert!(ends.into_iter().any(|end| end.unwrap_err().reason() == Reason::CircuitOpen));
 }
+
+#[tokio::test(start_paused = true)]
+async fn towers_own_timeout_is_one() {
+    let silent = |_: http::Request<()>| std::future::pending::<io::Result<http::Response<()>>>();
+    let service =
+        ServiceBuilder::new().layer(RetryLayer::http(exact())).timeout(ms(50)).service_fn(silent);
+    for (method, end) in [("GET", (Reason::Attempts, 4)), ("POST", (Reason::Unsafe, 1))] {
+        let request = http::Request::builder().method(method).uri("http://api/").body(()).unwrap();
+        let error = service.clone().oneshot(request).await.unwrap_err();
+        assert_eq!((error.reason(), error.attempts()), end);
+    }
+}

@@ -288,6 +288,38 @@ fn a_limit_that_only_its_refusals_announce_is_learned() {
 }
 
 #[test]
+fn a_limit_on_bytes_is_followed_as_the_requests_grow() {
+    let limit = "limit = { rate = 86000, burst = 20000, by_size = true }";
+    for (sorted, most_refused) in [(false, 60), (true, 150)] {
+        let scenario =
+            format!("jobs = 3000; sizes = [100, 5000]; sorted = {sorted}; [[host]]; {limit}");
+        always(&scenario, 3, |trace| {
+            all_done(trace) && seconds(trace) < 1.1 * 60.0 && trace.throttled < most_refused
+        });
+    }
+}
+
+#[test]
+fn an_overloaded_server_is_kept_busy_and_times_out_only_at_first() {
+    for (jobs, host) in [
+        (2400, "work = 0.1; workers = 4; gateway_timeout = 1"),
+        (1200, "work = 0.5; workers = 10; gateway_timeout = 2.5"),
+    ] {
+        always(&format!("jobs = {jobs}; [[host]]; {host}"), 4, |trace| {
+            all_done(trace) && seconds(trace) < 1.1 * 60.0 && trace.throttled < 100
+        });
+    }
+}
+
+#[test]
+fn a_host_has_a_bounded_number_of_limits() {
+    let limits = (0..40).map(|route| format!("{{ route = {route}, rate = 3, burst = 3 }}"));
+    let (routes, limits) = (["1"; 40].join(", "), Vec::from_iter(limits).join(", "));
+    let scenario = format!("jobs = 3000; routes = [{routes}]; [[host]]; limits = [{limits}]");
+    always(&scenario, 2, |trace| all_done(trace) && (2..=16).contains(&trace.learned.len()));
+}
+
+#[test]
 fn a_very_low_limit_is_found_too() {
     for (rate, interval) in [("1/m", 60.0), ("6/m", 10.0), ("2/s", 0.5)] {
         for (hint, burst) in WITH_AND_WITHOUT.into_iter().flat_map(|hint| [(hint, 1), (hint, 5)]) {

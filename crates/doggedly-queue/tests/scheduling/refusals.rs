@@ -1,6 +1,7 @@
 //! What a refusal costs a job, and what is learned from it.
 
-use doggedly_core::{Failure, Reason, Work};
+use doggedly_core::guards::Learned;
+use doggedly_core::{Failure, Next, Reason, Work};
 use doggedly_queue::scheduler::{HaltCause, Job, Trouble};
 
 use crate::rig::{Rig, at, job, limits, secs};
@@ -11,6 +12,37 @@ fn a_refusal_spends_no_attempt() {
     for limit in ["rate = 20, burst = 5", "rate = 20, window = 10", "in_flight = 3"] {
         let host = format!("work = '100ms'; limit = {{ {limit} }}");
         always(&format!("jobs = 600; [[host]]; {host}; [policy]; attempts = 2"), 5, all_done);
+    }
+}
+
+#[test]
+fn nor_does_a_bare_503_once_a_limit_explains_it() {
+    let mut rig = Rig::new("attempts = 2", limits(Trouble::Halt), (0..3000).map(job));
+    let (mut free_at, mut spared) = (at(0.0), 0);
+    while let Some(attempt) = rig.await_try() {
+        if free_at <= rig.now + secs(0.2) {
+            free_at = free_at.max(rig.now) + secs(0.05);
+            rig.succeed(attempt);
+        } else {
+            let judged = rig.scheduler.failed(attempt, &Failure::status(503), rig.now);
+            let is_spared = judged.job.progress.attempts == 0;
+            assert!(!is_spared || rig.now > at(0.0), "the first failures prove nothing");
+            spared += usize::from(is_spared);
+            if let Next::Retry { .. } = judged.next {
+                rig.scheduler.put_back(judged.job, rig.now);
+            }
+        }
+    }
+    assert!(spared > 3, "{spared}");
+}
+
+#[test]
+fn a_learned_rate_is_rounded_down_to_two_digits_of_a_whole_number() {
+    let texts = [(59.7, "59/s"), (1987.0, "1900/s"), (5.0, "5/s"), (2.54, "150/m"), (0.02, "72/h")];
+    for (rate, text) in texts {
+        let (burst, concurrency, account, is_for_route) = Default::default();
+        let learned = Learned { rate: Some(rate), burst, concurrency, account, is_for_route };
+        assert_eq!(learned.to_string(), format!("about {text}"));
     }
 }
 

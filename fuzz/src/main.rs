@@ -25,6 +25,8 @@ mod config;
 mod dot_segments;
 #[path = "../../crates/doggedly-gateway/src/grpc_timeout.rs"]
 mod grpc_timeout;
+#[path = "../../crates/doggedly-http/src/input/json_parts.rs"]
+mod json_parts;
 #[path = "../../crates/doggedly-http/src/input/json_scan.rs"]
 mod json_scan;
 #[path = "../../crates/doggedly-http/src/batch/link.rs"]

@@ -14,6 +14,7 @@ mod inputs;
 mod kills;
 mod libpq;
 mod limits;
+mod memory;
 mod outages;
 mod pages;
 mod polls;

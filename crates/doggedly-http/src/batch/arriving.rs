@@ -92,7 +92,7 @@ impl Room {
         let bytes = announced.filter(|length| *length <= OWN_BYTES).unwrap_or(0);
         let bytes = Vec::with_capacity(capacity_for(bytes as usize));
         let share = Share { room: self, bytes: 0, is_whole: false };
-        let body = Body { share, bytes, line_room: None };
+        let body = Body { share, bytes };
         Arriving { body, announced, deadline, earlier: None, had_turn: None, may_spill: true }
     }
 
@@ -246,7 +246,6 @@ impl<'a> Arriving<'a> {
 pub(super) struct Body<'a> {
     bytes: Vec<u8>,
     share: Share<'a>,
-    line_room: Option<OwnedSemaphorePermit>,
 }
 
 impl Deref for Body<'_> {
@@ -262,24 +261,16 @@ impl Body<'_> {
         self.bytes
     }
 
-    /// Waits until enough earlier lines have been stored for there to be room for this one's.
-    pub async fn wait_for_line(&mut self) {
-        if self.share.is_whole && self.line_room.is_none() {
-            let (lines, bytes) = (self.share.room.lines.clone(), self.share.bytes.min(LINES_BYTES));
-            self.line_room = Box::pin(lines.acquire_many_owned(bytes as u32)).await.ok();
+    /// Gives its bytes to `make`, and waits until enough earlier lines have been stored for there to
+    /// be room for this one. The line keeps its room for as long as it is in memory.
+    pub async fn into_line(self, make: impl FnOnce(Vec<u8>) -> Vec<u8>) -> Bytes {
+        let (line, Share { room, bytes, is_whole }) = (make(self.bytes), &self.share);
+        if !is_whole {
+            return line.into();
         }
-    }
-
-    /// Gives its bytes to `make`. The line keeps its room for as long as it is in memory.
-    pub async fn into_line(mut self, make: impl FnOnce(Vec<u8>) -> Vec<u8>) -> Bytes {
-        let line = make(mem::take(&mut self.bytes));
-        self.wait_for_line().await;
-        match self.line_room {
-            Some(_room) => {
-                Bytes::from_owner(Line { line, spare: self.share.room.spare.clone(), _room })
-            }
-            None => line.into(),
-        }
+        let taken = room.lines.clone().acquire_many_owned(LINES_BYTES.min(*bytes) as u32);
+        let _room = Box::pin(taken).await.expect("it is never closed");
+        Bytes::from_owner(Line { line, spare: room.spare.clone(), _room })
     }
 }
 

@@ -3,9 +3,8 @@
 use std::str::FromStr;
 
 use doggedly_core::Kind;
-use serde::de::IgnoredAny;
 
-use crate::input::{MAX_JSON_DEPTH, pointer};
+use crate::input::{MAX_JSON_DEPTH, json_parts, pointer};
 
 /// What a body must hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,8 +53,7 @@ pub(super) fn check(all: &[Expect], body: &[u8], json: Option<&str>) -> Result<O
             return unmet(Kind::Malformed, format!("nothing at {pointer}"));
         };
         if count.is_none() && value.starts_with('[') {
-            let items = serde_json::from_str::<Vec<IgnoredAny>>(value);
-            count = items.ok().map(|items| items.len() as u64);
+            count = Some(json_parts::items(value).count() as u64);
         }
         let is_hollow = |inside: &str| matches!(inside.trim_ascii_start(), "]" | "}");
         if matches!(value, "null" | "false" | "\"\"")

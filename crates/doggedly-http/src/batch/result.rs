@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use doggedly_queue::Cost;
 use fearless_simd::{Level, dispatch};
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
 use serde::Serialize;
 
@@ -15,6 +15,7 @@ use super::charset;
 use super::embedding::{self, Form, capacity_for, embed};
 use super::masks::Masking;
 use crate::input::{Members, is_json, quoted};
+use crate::jq::{Body, Subject};
 
 /// How every line begins.
 pub(super) const LINE_START: &[u8] = b"{\"id\":";
@@ -23,7 +24,6 @@ pub(super) const LINE_START: &[u8] = b"{\"id\":";
 pub(super) const TELLING_BYTES: u64 = 256 << 10;
 
 /// A body, in the most useful form that loses nothing of it.
-#[derive(Clone)]
 pub(super) enum Content<'a> {
     Json(Cow<'a, str>),
     Text(Cow<'a, str>),
@@ -57,14 +57,15 @@ impl<'a> Content<'a> {
     }
 
     /// The body without the credentials that it echoes, if it has any.
-    fn without(&self, masking: &Masking) -> Option<Self> {
+    fn without(&self, masking: &Masking) -> Option<Content<'static>> {
         match self {
-            Self::Json(text) => masking.text(text).map(|text| {
-                // A mask in the place of a number is no JSON.
-                if is_json(bare(&text)) { Self::Json(text.into()) } else { Self::Text(text.into()) }
+            // A mask in the place of a number is no JSON.
+            Self::Json(text) => masking.text(text).map(|text| match is_json(bare(&text)) {
+                true => Content::Json(text.into()),
+                false => Content::Text(text.into()),
             }),
-            Self::Text(text) => masking.text(text).map(|text| Self::Text(text.into())),
-            Self::Binary(bytes) => masking.bytes(bytes).map(|bytes| Self::Binary(bytes.into())),
+            Self::Text(text) => masking.text(text).map(|text| Content::Text(text.into())),
+            Self::Binary(bytes) => masking.bytes(bytes).map(|bytes| Content::Binary(bytes.into())),
             Self::File(..) | Self::Unread(_) => None,
         }
     }
@@ -84,13 +85,19 @@ impl<'a> Content<'a> {
         }
     }
 
-    /// The member that shows it to expressions, with a comma in front. Only JSON and text have one.
-    pub fn member(&self) -> String {
+    /// As expressions see it, if it is JSON or text.
+    pub fn readable(&self) -> Option<Body<'_>> {
         match self {
-            Self::Json(text) => [",\"json\":", bare(text)].concat(),
-            Self::Text(text) => [",\"text\":", &quoted(text)].concat(),
-            _ => String::new(),
+            Self::Json(text) => Some(Body::Json(bare(text))),
+            Self::Text(text) => Some(Body::Text(text)),
+            _ => None,
         }
+    }
+
+    /// The same as a line's member, with a comma in front.
+    pub fn member(&self) -> String {
+        self.readable()
+            .map_or_else(String::new, |it| [",\"", it.name(), "\":", &it.json()].concat())
     }
 
     pub fn json(&self) -> Option<&str> {
@@ -180,106 +187,122 @@ impl Altered {
     }
 }
 
-/// The line, with its line feed and without known credentials.
-pub(super) fn line(
-    facts: Facts,
-    headers: Vec<(&str, String)>,
-    content: &Content,
-    masking: &Masking,
-) -> Vec<u8> {
-    let draft = draft(facts, headers, content.clone(), masking);
-    draft.finish(|| match content {
-        Content::Json(text) | Content::Text(text) => copy(text.as_bytes()),
-        Content::Binary(bytes) => copy(bytes),
-        Content::File(..) | Content::Unread(_) => Vec::new(),
-    })
-}
-
-fn copy(body: &[u8]) -> Vec<u8> {
-    let mut copy = Vec::with_capacity(capacity_for(body.len()));
-    copy.extend_from_slice(body);
-    copy
-}
-
-/// A line that may still lack the bytes that its content borrowed.
+/// A line before its body is put in, without known credentials. Each method takes the content that
+/// it was made for.
 pub(super) struct Draft {
+    /// An object of all else.
     head: Vec<u8>,
-    /// The body's form, the part of it that counts, and its bytes if they were not borrowed.
-    body: Option<(Form, Range<usize>, Option<Vec<u8>>)>,
+    /// What takes the content's place, if that has a credential.
+    masked: Option<Content<'static>>,
 }
 
 impl Draft {
-    pub fn finish(mut self, borrowed: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
-        let Some((form, range, own)) = self.body else {
-            self.head.extend_from_slice(b"}\n");
-            return self.head;
+    pub fn new(
+        facts: Facts,
+        headers: Vec<(&str, String)>,
+        content: &Content,
+        masking: &Masking,
+    ) -> Self {
+        let headers: BTreeMap<_, _> =
+            headers.into_iter().map(|(name, value)| (name, masking.header(value))).collect();
+        let (url, final_url) =
+            (masking.url(facts.url), facts.final_url.map(|it| masking.final_url(it)));
+        let facts = &Facts { url: &url, final_url: final_url.as_deref(), ..facts };
+        let (row, masked) = (masking.row(), content.without(masking));
+        let body_length = content.text().map_or(0, |text| embedding::room_in_head(text.len()));
+        let row_length = row.as_deref().map_or(0, str::len);
+        let mut head = Vec::with_capacity(256 + facts.url.len() + row_length + body_length);
+        write(&mut head, facts);
+        head.pop();
+        if masking.masked.get() {
+            head.extend_from_slice(b",\"masked\":true");
+        }
+        if !headers.is_empty() {
+            head.extend_from_slice(b",\"headers\":");
+            write(&mut head, &headers);
+        }
+        if let Some(row) = row {
+            head.extend_from_slice(b",\"row\":");
+            head.extend_from_slice(row.as_bytes());
+        }
+        if let Content::File(_, bytes) | Content::Unread(bytes) = content {
+            head.extend_from_slice(b",\"bytes\":");
+            write(&mut head, bytes);
+        }
+        if let Content::File(path, _) = content {
+            head.extend_from_slice(b",\"file\":");
+            write(&mut head, path);
+        }
+        head.push(b'}');
+        Self { head, masked }
+    }
+
+    /// The line to be, for expressions.
+    pub fn subject<'s>(&'s self, content: &'s Content, headers: &'s HeaderMap) -> Subject<'s> {
+        let body = match self.masked.as_ref().unwrap_or(content) {
+            Content::Binary(bytes) => Some(Body::Binary(bytes)),
+            content => content.readable(),
         };
-        embed(self.head, own.unwrap_or_else(borrowed), range, form)
+        Subject::new(&self.head, Some(headers)).with_body(body)
+    }
+
+    /// The line, with a copy of the body.
+    pub fn line(&self, content: &Content, cost: Option<Cost>) -> Vec<u8> {
+        let content = self.masked.as_ref().unwrap_or(content);
+        let bytes = match content {
+            Content::Json(text) | Content::Text(text) => text.as_bytes(),
+            Content::Binary(bytes) => bytes,
+            Content::File(..) | Content::Unread(_) => &[],
+        };
+        let mut copy = Vec::with_capacity(capacity_for(bytes.len()));
+        copy.extend_from_slice(bytes);
+        finish(self.head.clone(), content.layout(), copy, cost)
+    }
+
+    /// What makes the line in the memory of the body, once it is given that.
+    pub fn into_line(
+        self,
+        content: Content,
+        cost: Option<Cost>,
+    ) -> impl FnOnce(Vec<u8>) -> Vec<u8> + use<> {
+        let content = self.masked.unwrap_or(content);
+        let (head, layout) = (self.head, content.layout());
+        let own = match content {
+            Content::Json(Cow::Owned(text)) | Content::Text(Cow::Owned(text)) => Some(text.into()),
+            Content::Binary(Cow::Owned(bytes)) => Some(bytes),
+            _ => None,
+        };
+        move |borrowed| finish(head, layout, own.unwrap_or(borrowed), cost)
     }
 }
 
-/// The first step of [`line`], for a caller that can give its body away.
-pub(super) fn draft(
-    facts: Facts,
-    headers: Vec<(&str, String)>,
-    content: Content,
-    masking: &Masking,
-) -> Draft {
-    let headers: BTreeMap<_, _> =
-        headers.into_iter().map(|(name, value)| (name, masking.header(value))).collect();
-    let (url, final_url) =
-        (masking.url(facts.url), facts.final_url.map(|it| masking.final_url(it)));
-    let facts = &Facts { url: &url, final_url: final_url.as_deref(), ..facts };
-    let (row, content) = (masking.row(), content.without(masking).unwrap_or(content));
-    let body_length = match &content {
-        Content::Json(text) | Content::Text(text) => embedding::room_in_head(text.len()),
-        _ => 0,
-    };
-    let row_length = row.as_deref().map_or(0, str::len);
-    let mut line = Vec::with_capacity(256 + facts.url.len() + row_length + body_length);
-    write(&mut line, facts);
-    line.pop();
-    if masking.masked.get() {
-        line.extend_from_slice(b",\"masked\":true");
+/// A body's name in its line, its form there, and the part of it that counts.
+type Layout = (&'static str, Form, Range<usize>);
+
+impl Content<'_> {
+    fn layout(&self) -> Option<Layout> {
+        Some(match self {
+            Self::Json(text) => {
+                let (json, end) = (bare(text), text.trim_ascii_end().len());
+                (Body::Json(json).name(), Form::Json, end - json.len()..end)
+            }
+            Self::Text(text) => (Body::Text(text).name(), Form::Text, 0..text.len()),
+            Self::Binary(bytes) => (Body::Binary(bytes).name(), Form::Base64, 0..bytes.len()),
+            Self::File(..) | Self::Unread(_) => return None,
+        })
     }
-    if !headers.is_empty() {
-        line.extend_from_slice(b",\"headers\":");
-        write(&mut line, &headers);
+}
+
+fn finish(mut line: Vec<u8>, layout: Option<Layout>, body: Vec<u8>, cost: Option<Cost>) -> Vec<u8> {
+    if let Some((name, form, range)) = layout {
+        line.pop();
+        [",\"", name, "\":"].iter().for_each(|it| line.extend_from_slice(it.as_bytes()));
+        line = embed(line, body, range, form);
+    } else {
+        line.push(b'\n');
     }
-    if let Some(row) = row {
-        line.extend_from_slice(b",\"row\":");
-        line.extend_from_slice(row.as_bytes());
-    }
-    let own = |text: Cow<str>| matches!(text, Cow::Owned(_)).then(|| text.into_owned().into());
-    let body = match content {
-        Content::Json(text) => {
-            line.extend_from_slice(b",\"json\":");
-            let end = text.trim_ascii_end().len();
-            Some((Form::Json, end - bare(&text).len()..end, own(text)))
-        }
-        Content::Text(text) => {
-            line.extend_from_slice(b",\"text\":");
-            Some((Form::Text, 0..text.len(), own(text)))
-        }
-        Content::Binary(bytes) => {
-            line.extend_from_slice(b",\"base64\":");
-            let range = 0..bytes.len();
-            Some((Form::Base64, range, matches!(bytes, Cow::Owned(_)).then(|| bytes.into_owned())))
-        }
-        Content::File(path, bytes) => {
-            line.extend_from_slice(b",\"bytes\":");
-            write(&mut line, &bytes);
-            line.extend_from_slice(b",\"file\":");
-            write(&mut line, &path);
-            None
-        }
-        Content::Unread(bytes) => {
-            line.extend_from_slice(b",\"bytes\":");
-            write(&mut line, &bytes);
-            None
-        }
-    };
-    Draft { head: line, body }
+    cost.inspect(|cost| add_cost(&mut line, *cost));
+    line
 }
 
 fn write(line: &mut Vec<u8>, value: &impl Serialize) {

@@ -29,6 +29,41 @@ pub fn nests_too_deeply(json: &str) -> bool {
         && Scan::of(json).is_too_deep
 }
 
+/// The length of the value with which this valid JSON goes on: none at a closing bracket.
+pub(super) fn value_length(json: &str) -> usize {
+    let json = json.as_bytes();
+    let length = match json.first() {
+        Some(b'"') => string_length(json),
+        Some(b'[' | b'{') => dispatch!(Level::new(), simd => bracketed_length(simd, json)),
+        _ => json.iter().position(|byte| matches!(byte, b',' | b']' | b'}' | ..=b' ')),
+    };
+    length.unwrap_or(json.len())
+}
+
+fn string_length(json: &[u8]) -> Option<usize> {
+    let is_escaped =
+        |at: usize| json[..at].iter().rev().take_while(|it| **it == b'\\').count() % 2 == 1;
+    memchr::memchr_iter(b'"', json).skip(1).find(|at| !is_escaped(*at)).map(|at| at + 1)
+}
+
+#[inline(always)]
+fn bracketed_length<S: Simd>(simd: S, json: &[u8]) -> Option<usize> {
+    let (mut scan, (blocks, rest), mut last) = (Scan::default(), json.as_chunks(), None);
+    for index in 0..=blocks.len() {
+        let block = blocks.get(index).unwrap_or_else(|| last.insert(padded(rest, b' ')));
+        let block = Block(u8x64::load_array_ref(simd, block));
+        let (_, strings) = scan.strings(block, &json[index * BLOCK..]);
+        let (opens, closes) = block.brackets(strings);
+        for at in positions(opens | closes) {
+            scan.depth = scan.depth + 2 * (opens >> at & 1) as usize - 1;
+            if scan.depth == 0 {
+                return Some(index * BLOCK + at + 1);
+            }
+        }
+    }
+    None
+}
+
 /// Removes the line breaks from valid JSON, each with the white space after it. It takes the text
 /// in parts, all but the last of which are whole blocks.
 #[derive(Default)]
@@ -85,6 +120,18 @@ impl<S: Simd> Block<S> {
     #[inline(always)]
     fn below(self, byte: u8) -> u64 {
         self.0.simd_lt(byte).to_bitmask()
+    }
+
+    /// Without the one bit that tells a bracket from a brace, and `E` from `e`.
+    #[inline(always)]
+    fn folded(self) -> Self {
+        Self(self.0 | 0x20)
+    }
+
+    /// Those that open and those that close.
+    #[inline(always)]
+    fn brackets(self, strings: u64) -> (u64, u64) {
+        (self.folded().is(b'{') & !strings, self.folded().is(b'}') & !strings)
     }
 }
 
@@ -192,15 +239,9 @@ impl Scan {
     /// Checks the strings and the brackets of the block with which `text` begins.
     #[inline(always)]
     fn classify<S: Simd>(&mut self, block: Block<S>, text: &[u8], into: &mut Classes, lane: usize) {
-        let quotes = block.is(b'"') & !self.escapes(block.is(b'\\'), text);
-        let strings =
-            [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, by| odd ^ odd << by) ^ self.in_string;
-        self.in_string = (strings >> 63).wrapping_neg();
-
+        let (quotes, strings) = self.strings(block, text);
         let blank = block.is(b' ') | block.is(b'\n') | block.is(b'\r') | block.is(b'\t');
-        // This bit alone tells a bracket from a brace, and `E` from `e`.
-        let folded = Block(block.0 | 0x20);
-        let (opens, closes) = (folded.is(b'{') & !strings, folded.is(b'}') & !strings);
+        let (folded, (opens, closes)) = (block.folded(), block.brackets(strings));
         let commas = block.is(b',') & !strings;
         let braces = block.0.simd_eq(folded.0).to_bitmask();
         let (in_object, in_none) = self.brackets(opens, closes, braces);
@@ -220,6 +261,16 @@ impl Scan {
         into.pluses[lane] = block.is(b'+');
         into.dots[lane] = block.is(b'.');
         into.exponents[lane] = folded.is(b'e');
+    }
+
+    /// The quotes of the block with which `text` begins, and its [strings](Classes::strings).
+    #[inline(always)]
+    fn strings<S: Simd>(&mut self, block: Block<S>, text: &[u8]) -> (u64, u64) {
+        let quotes = block.is(b'"') & !self.escapes(block.is(b'\\'), text);
+        let strings =
+            [1, 2, 4, 8, 16, 32].iter().fold(quotes, |odd, by| odd ^ odd << by) ^ self.in_string;
+        self.in_string = (strings >> 63).wrapping_neg();
+        (quotes, strings)
     }
 
     /// Checks each token of the group with which `text` begins against the one before it.

@@ -10,6 +10,7 @@ pub(crate) mod credentials;
 mod file_name;
 pub(crate) mod form;
 mod json;
+pub(crate) mod json_parts;
 mod json_scan;
 mod lines;
 mod parquet;

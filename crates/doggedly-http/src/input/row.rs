@@ -163,7 +163,9 @@ impl<'a> Row<'a> {
             None if self.source == Source::Table => return Err(no_such_column(placeholder, None)),
             None => return Err(no_such_column(placeholder, Some(self.names().collect()))),
             Some(Cell::Json(json)) => pointer::find(json, &path).map(Cell::Json),
-            Some(cell) => pointer::find(&cell.text()?, &path)
+            Some(cell) => Some(&*cell.text()?)
+                .filter(|text| super::is_json(text))
+                .and_then(|json| pointer::find(json, &path))
                 .map(|json| {
                     Cell::Json(json).text().map(|text| Cell::Text(text.into_owned().into()))
                 })

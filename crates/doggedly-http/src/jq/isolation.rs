@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use doggedly_os::process::{has_crashed, in_own_group, memory_in_use};
 
-use super::{Error, Expression, Subject, Wanted};
+use super::subject::parse;
+use super::{Error, Expression, Wanted};
 
 /// Each is the least, and grows with the input.
 const TIME: Duration = Duration::from_secs(2);
@@ -111,7 +112,7 @@ pub fn serve() -> io::Result<()> {
         *running() = Some(Running::new(input.len()));
         watchdog.thread().unpark();
         let expression = expression.as_ref().map_err(Error::clone);
-        let reply = expression.and_then(|it| it.run(&Subject::new(&input, None), wanted));
+        let reply = expression.and_then(|it| it.run(parse(&input)?, wanted));
         *running() = None;
         send(&mut replies, &[&serde_json::to_vec(&reply.map_err(|error| error.0))?])?;
     }

@@ -4,6 +4,8 @@ mod growth;
 mod isolation;
 mod library;
 mod outline;
+mod pruning;
+mod reach;
 mod rule;
 mod subject;
 mod syntax;
@@ -23,9 +25,10 @@ use serde::de::IgnoredAny;
 use self::growth::Growth;
 pub use self::isolation::{isolate_in, serve};
 use self::outline::Outline;
+use self::reach::Reach;
 pub use self::rule::Rule;
 pub use self::subject::Subject;
-pub(crate) use self::subject::{joined, joined_values};
+pub(crate) use self::subject::{Body, joined, joined_values};
 
 type Data = JustLut<Val>;
 
@@ -44,8 +47,8 @@ pub struct Error(String);
 pub struct Expression {
     source: &'static str,
     filter: Arc<Filter<Data>>,
-    /// The only members that it can look at, where that is plain. The others need not be parsed.
-    members: Option<Arc<[&'static str]>>,
+    /// What it can look at, for its values and for its truth. The rest is not parsed.
+    reaches: Arc<[Reach; 2]>,
     growth: Option<Growth>,
     pub(crate) outline: Arc<Outline>,
 }
@@ -64,8 +67,7 @@ impl FromStr for Expression {
         // The library's definitions borrow their text for good, and ours joins them.
         let source: &'static str = source.to_owned().leak();
         let body = syntax::parse(source).map_err(Error)?;
-        let mut members = Vec::new();
-        let members = syntax::find_members(&body, &mut members).then(|| members.into());
+        let reaches = [Reach::Whole, Reach::kind()].map(|wanted| wanted.before(&body)).into();
         let (growth, outline) = (Growth::of(&body), Outline::of(&body).into());
         let main = Def { name: "_main", args: Vec::new(), body };
         let arena = Arena::default();
@@ -79,7 +81,7 @@ impl FromStr for Expression {
                 format!("not valid jq: the {} `{name}` is not defined", what.as_str())
             }))
         })?;
-        Ok(Self { source, filter: Arc::new(filter), members, growth, outline })
+        Ok(Self { source, filter: Arc::new(filter), reaches, growth, outline })
     }
 }
 
@@ -91,8 +93,8 @@ impl Expression {
 
     /// Whether it may look at the body.
     pub fn reads_body(&self) -> bool {
-        let is_body = |name: &&str| matches!(*name, "json" | "text" | "base64");
-        self.members.as_ref().is_none_or(|members| members.iter().any(is_body))
+        let reach = self.reach(Wanted::Values);
+        ["json", "text", "base64"].iter().any(|name| reach.of_member(name).is_some())
     }
 
     /// Whether it gives any value other than `false` and `null`.
@@ -105,19 +107,20 @@ impl Expression {
         self.evaluate(subject, Wanted::Values)
     }
 
+    fn reach(&self, wanted: Wanted) -> &Reach {
+        &self.reaches[wanted as usize]
+    }
+
     fn evaluate(&self, subject: &Subject, wanted: Wanted) -> Result<Vec<String>, Error> {
-        let members = self.members.as_deref();
+        let view = subject.view(self.reach(wanted))?;
         match self.growth {
-            Some(growth) if growth.is_harmless(subject.bytes(members)?) => {
-                self.run(subject, wanted)
-            }
-            _ => isolation::evaluate(self.source, wanted, subject.json(members)?.as_bytes()),
+            Some(growth) if growth.is_harmless(view.bytes()) => self.run(view.value()?, wanted),
+            _ => isolation::evaluate(self.source, wanted, view.json().as_bytes()),
         }
     }
 
     /// In this process, and with no limit but that on its output.
-    fn run(&self, subject: &Subject, wanted: Wanted) -> Result<Vec<String>, Error> {
-        let input = subject.value(self.members.as_deref())?;
+    fn run(&self, input: Val, wanted: Wanted) -> Result<Vec<String>, Error> {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let context = Ctx::<Data>::new(&self.filter.lut, Vars::new([]));
             let (mut values, mut room) = (Vec::new(), OUTPUT_BYTES);

@@ -1,9 +1,9 @@
-//! Parsing an expression, and finding what it looks at.
+//! Parsing an expression, and going through its tree.
 
 use std::iter::once;
 
 use jaq_core::load::lex::{Lexer, StrPart};
-use jaq_core::load::parse::{BinaryOp, Parser};
+use jaq_core::load::parse::Parser;
 use jaq_core::path::Part;
 
 pub(super) type Term = jaq_core::load::parse::Term<&'static str>;
@@ -62,29 +62,4 @@ pub(super) fn first_member(term: &Term) -> Option<&'static str> {
     let Term::Path(start, path) = term else { return None };
     let (Term::Id, (Part::Index(name), _)) = (&**start, path.0.first()?) else { return None };
     plain(name)
-}
-
-/// Gathers the members of its input that a term names. False if it may look at others too.
-pub(super) fn find_members(term: &Term, found: &mut Vec<&'static str>) -> bool {
-    use BinaryOp::{Alt, And, Cmp, Comma, Math, Or, Pipe};
-    let member = first_member(term);
-    found.extend(member);
-    match term {
-        Term::Call(name, arguments) => {
-            arguments.is_empty() && matches!(*name, "true" | "false" | "null" | "empty")
-        }
-        // What follows a pipe or `catch` has another input.
-        Term::BinOp(first, Pipe(None), _) | Term::TryCatch(first, _) => find_members(first, found),
-        Term::BinOp(_, Comma | Alt | Or | And | Math(_) | Cmp(_), _)
-        | Term::Num(_)
-        | Term::Neg(_)
-        | Term::Arr(_)
-        | Term::Str(None, _)
-        | Term::Path(..) => {
-            // The `.` before a member looks at no other.
-            let mut rest = children(term).into_iter().skip(member.is_some().into());
-            rest.all(|term| find_members(term, found))
-        }
-        _ => false,
-    }
 }

@@ -1,6 +1,5 @@
 //! From a good response to its job's result.
 
-use std::borrow::Cow;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -16,14 +15,14 @@ use crate::batch::arriving::Arriving;
 use crate::batch::history::History;
 use crate::batch::judging::Rejection;
 use crate::batch::record::Note;
-use crate::batch::result::{self, Content, Facts, TELLING_BYTES};
+use crate::batch::result::{Content, Draft, Facts, TELLING_BYTES};
 use crate::batch::save::Saving;
 use crate::batch::saved_echoes::Echoes;
 use crate::batch::send_error::{Failed, SendError};
 use crate::batch::step::Step;
 use crate::batch::{disguised, expect, kept};
 use crate::client::Body;
-use crate::jq::{Rule, Subject};
+use crate::jq::Rule;
 
 /// Both stores hold at most a gigabyte in a row. A result beyond that would halt every run.
 const MAX_RESULT_BYTES: usize = 900_000_000;
@@ -92,14 +91,10 @@ impl Sender<'_> {
             let part = download.as_ref().and_then(|download| download.whole_part());
             body = Box::pin(self.read_back(body, (file, part), received, content_type)).await?;
         }
-        let mut body = body.whole().await.map_err(SendError::Disk)?;
+        let body = body.whole().await.map_err(SendError::Disk)?;
         let (status, headers) = (response.status().as_u16(), response.headers());
         let responded = step.responded(response, &body);
         let is_whole = body.len() as u64 == received;
-        if judging.has_expressions() {
-            // They need the line while the body is still needed too.
-            body.wait_for_line().await;
-        }
         let is_read = in_memory || (is_whole && judging.reads_body());
         let content = match is_read.then(|| Content::of(&body, content_type, !expect.is_empty())) {
             Some(Content::Binary(_)) if file.is_some() => Content::Unread(received),
@@ -107,14 +102,15 @@ impl Sender<'_> {
         };
         let masking = masks.of(plan, step);
         let facts = self.facts(attempt, step, status, note);
-        let make_line = || result::line(facts, judging.kept_headers(headers), &content, &masking);
-        let mut line = judging.has_expressions().then(make_line);
+        let draft_of =
+            |content: &Content| Draft::new(facts, judging.kept_headers(headers), content, &masking);
+        let draft = judging.has_expressions().then(|| draft_of(&content));
         let sequel = self.sequel((id, attempt.job.line()), step, status, headers, &content);
         // Only the last poll has what is expected, and tells the cost.
         let is_last = !matches!(sequel, Ok(Sequel::Poll(_)));
-        let (cost, verdict) = {
-            let subject = Subject::new(line.as_deref().unwrap_or_default(), Some(headers));
-            (if is_last { judging.cost(&subject) } else { Ok(None) }, judging.check(&subject))
+        let (cost, verdict) = match draft.as_ref().map(|it| it.subject(&content, headers)) {
+            Some(it) => (if is_last { judging.cost(&it) } else { Ok(None) }, judging.check(&it)),
+            None => (Ok(None), Ok(())),
         };
         let verdict = verdict.and_then(|()| match judging.trusts_status {
             true => Ok(()),
@@ -122,9 +118,6 @@ impl Sender<'_> {
         });
         note.cost = cost.as_ref().ok().copied().flatten();
         let total = note.cost.map(|cost| History::of(attempt).cost_with(cost));
-        if let (Some(line), Some(total)) = (&mut line, total) {
-            result::add_cost(line, total);
-        }
 
         let hints = match responded {
             Ok(hints) if is_whole && is_event_stream(headers) => hints.with_events(&body),
@@ -139,7 +132,7 @@ impl Sender<'_> {
         }
         let saved_body = file.as_ref().map(|_| &body[..]);
         let kept = || {
-            let line = line.as_deref().map_or_else(|| Cow::Owned(make_line()), Cow::Borrowed);
+            let line = draft_of(&content).line(&content, total);
             // Of a file that was not read, or that stays as a part, only the failure is kept.
             (is_whole && downloaded.is_none() && line.len() <= MAX_RESULT_BYTES / 2).then(|| {
                 kept::store(&line, headers, self.answered_hop(step, headers), saved_body, &masking)
@@ -181,7 +174,7 @@ impl Sender<'_> {
             }
         };
 
-        if let Some(mut file) = file {
+        let (draft, content) = if let Some(mut file) = file {
             if let Some(name) = &plan.save_as {
                 // The row was checked when it was loaded, and else its id names the file.
                 let names = name.render(&step.row, id, &step.request.url).unwrap_or_default();
@@ -205,18 +198,12 @@ impl Sender<'_> {
                 None => false,
             });
             let path = file.keep(step.url(), headers).await.map_err(SendError::Disk)?;
-            let content = Content::File(path, received);
-            let saved = result::line(facts, judging.kept_headers(headers), &content, &masking);
-            let saved = line.insert(saved);
-            total.inspect(|total| result::add_cost(saved, *total));
-        }
-        let line = match line {
-            Some(line) => body.into_line(|_| line).await,
-            None => {
-                let draft = result::draft(facts, judging.kept_headers(headers), content, &masking);
-                body.into_line(|bytes| draft.finish(|| bytes)).await
-            }
+            (None, Content::File(path, received))
+        } else {
+            (draft, content)
         };
+        let make_line = draft.unwrap_or_else(|| draft_of(&content)).into_line(content, total);
+        let line = body.into_line(make_line).await;
         if line.len() > MAX_RESULT_BYTES {
             let why = format!("the result is larger than {MAX_RESULT_BYTES} bytes; use --save");
             return Err(SendError::unusable(Kind::Malformed, why, Vec::new()));
@@ -271,9 +258,9 @@ impl Sender<'_> {
         let content = Content::of(&failed.body, headers.get(CONTENT_TYPE), false);
         let masking = masks.of(plan, step);
         let facts = self.facts(attempt, step, status, note);
-        let line = result::line(facts, Vec::new(), &content, &masking);
-        let subject = Subject::new(&line, Some(headers));
-        if let Some(rule) = Rule::first_for_failure(&judging.rules, &subject) {
+        let draft = Draft::new(facts, Vec::new(), &content, &masking);
+        let rule = Rule::first_for_failure(&judging.rules, &draft.subject(&content, headers));
+        if let Some(rule) = rule {
             let hints = failed.failure.hints;
             failed.failure = step.exchange.rejected(status, hints, rule.kind, &failed.body);
             failed.why = Rejection::by(rule).why;

@@ -16,7 +16,7 @@ use crate::batch::result::Content;
 use crate::batch::resume::Poll;
 use crate::batch::step::Step;
 use crate::client::redirect::Hop;
-use crate::input::quoted;
+use crate::input::{json_parts, quoted};
 use crate::jq::{Expression, Subject};
 
 /// Stands between a row's id and the digest of a request that it led to.
@@ -71,8 +71,8 @@ impl Sender<'_> {
         if following.flags().is_empty() {
             return Ok(Sequel::Jobs(Vec::new()));
         }
-        let line = unmasked_line(job, step, status, content);
-        let subject = Subject::new(line.as_bytes(), Some(headers));
+        let line = unmasked_line(job, step, status);
+        let subject = Subject::new(line.as_bytes(), Some(headers)).with_body(content.readable());
         // Only a row of the input submits work.
         if let Some((source, until)) = following.poll.as_ref().filter(|_| step.row.page.is_none()) {
             let poll = next_poll(source, until, step, &subject, headers)?;
@@ -236,8 +236,8 @@ fn next_poll(
     Ok(Some((hop, poll)))
 }
 
-/// What the expressions look at. A next page's URL often echoes a key, and must keep it.
-fn unmasked_line((id, number): (&str, u64), step: &Step, status: u16, content: &Content) -> String {
+/// What the expressions look at, beside the body. A next page's URL often echoes a key, and must keep it.
+fn unmasked_line((id, number): (&str, u64), step: &Step, status: u16) -> String {
     let (id, url) = (quoted(id), quoted(step.request.url.as_str()));
     let mut line = format!(r#"{{"id":{id},"line":{number},"url":{url},"status":{status}"#);
     let mut add = |name: &str, json: &str| line.extend([",\"", name, "\":", json]);
@@ -247,7 +247,7 @@ fn unmasked_line((id, number): (&str, u64), step: &Step, status: u16, content: &
     if let Some(row) = step.row.json() {
         add("row", row);
     }
-    line + &content.member() + "}"
+    line + "}"
 }
 
 /// A digest of a response's arrays, if it has any. Its other members may hold a time or a trace id.
@@ -257,8 +257,8 @@ fn digest_of_lists(json: &str) -> Option<u64> {
         if json.starts_with('[') {
             hasher.update(json.as_bytes());
             has_list = true;
-        } else if json.starts_with('{') {
-            unread.extend(page::members(json)?.into_iter().map(|(_, value)| value));
+        } else {
+            unread.extend(json_parts::members(json).map(|(_, value)| value));
         }
     }
     has_list.then(|| hasher.digest())

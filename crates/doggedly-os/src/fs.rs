@@ -38,6 +38,14 @@ pub struct Stamp {
     pub changed: (i64, i64),
 }
 
+/// What can be stored to recognise the file later. A device may have another number after a reboot.
+impl std::fmt::Display for Stamp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { id, length, changed: (seconds, nanoseconds), .. } = self;
+        write!(f, "{} {length} {seconds}.{nanoseconds:09}", id.inode)
+    }
+}
+
 /// Whether the name still leads to this open file.
 pub fn is_at(file: &File, path: &Path) -> io::Result<bool> {
     match Stamp::at(path) {

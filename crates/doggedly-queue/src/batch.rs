@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::job::{FailedJob, Filter, JobKey, Replaced, Retried, Settled, digest};
 use crate::load::{Load, Loader, OnChange, Review};
 use crate::location::Location;
-use crate::store::{Adoption, Order, Purpose, SharedStore};
+use crate::store::{Adoption, Damage, Order, Purpose, SharedStore};
 use crate::worker::held::{restarted, resumed};
 
 /// A named set of durable jobs with their results and their failure queue.
@@ -26,7 +26,19 @@ impl Batch {
     ///
     /// A file is locked against other runs until the last clone is dropped.
     pub fn open(location: &Location, name: &str) -> Result<Self> {
-        SharedStore::open(location, Purpose::Batch(name)).map(|store| Self { store })
+        Self::open_mending(location, name, std::iter::empty()).map(|(batch, _)| batch)
+    }
+
+    /// The same, with copies of its results, each after its job's id. They are read only if stored
+    /// results turn out to be damaged.
+    pub fn open_mending(
+        location: &Location,
+        name: &str,
+        mut copies: impl Iterator<Item = io::Result<(String, Vec<u8>)>>,
+    ) -> Result<(Self, Damage)> {
+        let store = SharedStore::open(location, Purpose::Batch(name))?;
+        let damage = store.lock().mend(&mut copies)?;
+        Ok((Self { store }, damage))
     }
 
     /// Opens a batch or a queue that exists, also while it is being worked. Without a name there

@@ -69,6 +69,13 @@ pub enum StoreError {
     /// The disk or the database refused.
     #[error("{place}: {cause}")]
     Storage { place: String, cause: String },
+    /// These jobs' stored results are not as they were written. Any others were visited.
+    #[error(
+        "{} is damaged{}; run the batch again, which restores what its results file still has",
+        .file.display(), where_damaged(.ids)
+    )]
+    #[doc(hidden)]
+    Damaged { file: std::path::PathBuf, ids: Vec<String> },
     /// The caller's own output failed.
     #[error(transparent)]
     Output(#[from] io::Error),
@@ -98,6 +105,14 @@ impl Halt {
 impl fmt::Display for Halt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+fn where_damaged(ids: &[String]) -> String {
+    match ids {
+        [] => String::new(),
+        [id] => format!(", so the result of the job {id:?} is left out"),
+        [id, ..] => format!(", so {} results are left out, such as that of {id:?}", ids.len()),
     }
 }
 

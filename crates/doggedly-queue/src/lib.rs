@@ -69,7 +69,7 @@ pub use self::{
     load::{Load, Loaded, Loader, NewJob, OnChange, Review, Turn, Turnover},
     overview::{Overview, PauseCause, Run, UpstreamState, upstream_name},
     queue::{Admitted, Isolation, handler_failed, handler_scope, handler_work},
-    store::{Forking, Order},
+    store::{Damage, Forking, Order},
     worker::{
         Attempt, Ended, Fate, Handler, Options, Outcome, Report, SharedLimits, Sink, WorkingLane,
     },

@@ -5,7 +5,7 @@ use std::{fs, io};
 use doggedly_core::Policy;
 use doggedly_http::batch::{self, FailedLines, Input, LoadError, Origin, Planner, ResultsError};
 use doggedly_http::input::{Identity, InputError, Reader};
-use doggedly_queue::{Batch, Location, StoreError};
+use doggedly_queue::{Batch, Damage, Location, StoreError};
 
 use super::JobArgs;
 use super::places::{Places, Results, input_name};
@@ -15,6 +15,7 @@ use crate::common::words;
 
 /// So many of an input's first rows are searched for a credential.
 const ROWS_SEARCHED: usize = 100;
+const IDS_SHOWN: usize = 5;
 
 /// Looks at a job as it is loaded: its line, its identity, the job and its row.
 pub trait Inspect<P: Planner>: FnMut(u64, &Identity, &P::Job, &[u8]) -> io::Result<()> {}
@@ -79,11 +80,19 @@ pub fn load<P: Planner, I: Inspect<P>>(
         Location::File(path) if !path.exists() => Some(path),
         _ => None,
     };
-    let batch = Batch::open(&places.state, &places.name).map_err(|error| match created {
+    let copies = match &places.results {
+        Results::File(path) if !args.fresh => Some(batch::results_in(path)),
+        _ => None,
+    };
+    let opened = Batch::open_mending(&places.state, &places.name, copies.into_iter().flatten());
+    let (batch, damage) = opened.map_err(|error| match created {
         Some(path) if path.exists() => Unloaded::from(error),
         // A wrong path, URL or login is bad usage, though the store reports it as it does a full disk.
         _ => Unloaded::Refused(error.into()),
     })?;
+    if !args.fresh {
+        tell_damage(&damage);
+    }
     let new = batch.meta()?.is_none();
     let filled = fill(&batch, input, plan, places, inspector, args, new);
     if let (Err(_), Some(path), true) = (&filled, created, new) {
@@ -95,6 +104,21 @@ pub fn load<P: Planner, I: Inspect<P>>(
         }
     }
     filled.map(|()| batch)
+}
+
+fn tell_damage(Damage { file, restored, lost }: &Damage) {
+    let file = file.display();
+    if *restored > 0 {
+        let restored = words::count(*restored, "damaged result");
+        say(&format!("{file} had {restored}, now restored from the results file"));
+    }
+    if !lost.is_empty() {
+        say(&format!(
+            "{file} had {} that no results file has, such as that of {}; a read is sent again, and a write without an idempotency key fails as `unsafe`",
+            words::count(lost.len() as u64, "damaged result"),
+            lost[..lost.len().min(IDS_SHOWN)].join(", ")
+        ));
+    }
 }
 
 fn fill<P: Planner, I: Inspect<P>>(

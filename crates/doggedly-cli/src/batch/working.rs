@@ -84,7 +84,12 @@ impl Working<'_> {
         let Self { args, places, batch, control, log } = *self;
         let sink = match output.begin(batch, driver, args, ending.accepted) {
             Ok(sink) => sink,
-            Err(error @ ResultsError::StateIsOlder(..)) => return Err(error.into()),
+            // The same command would meet these again.
+            Err(
+                error @ (ResultsError::StateIsOlder(..)
+                | ResultsError::DamagedLine(..)
+                | ResultsError::DamagedResult(_)),
+            ) => return Err(error.into()),
             Err(error) => {
                 ending.note(Err(error));
                 return Ok(false);

@@ -74,6 +74,8 @@ struct Remarks {
     /// Results on which `--select` failed, and what it said of the first.
     unselected: u64,
     first_error: Option<String>,
+    /// Some results could not be read.
+    damage: Option<StoreError>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
@@ -119,6 +121,9 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
             (words::count(failed, "failed job"), words::count(counts.pending, "pending job"));
         say(&format!("not in the export: {failed} and {pending}"));
     }
+    if let Some(damage) = remarks.damage {
+        return Err(damage.into());
+    }
     let Some(error) = remarks.first_error else { return Ok(exit::DONE) };
     let fate = if args.failed { "only the row is printed" } else { "nothing is printed" };
     say(&format!("{error}\n  {fate} for {}", words::count(remarks.unselected, "such result")));
@@ -142,7 +147,7 @@ fn visit(
     }
     let (has_input, mut rows) = (has_input(batch)?, CurrentRows::new(batch)?);
     let bodies = SavedBodies::new(batch, args.select.as_ref())?;
-    batch.settled(|job| {
+    let visited = batch.settled(|job| {
         let (line, row) = match (rows.result(&job), failures.get(job.id)) {
             (Some(_), _) if has_input && !job.is_in_input && !args.removed => {
                 remarks.removed += 1;
@@ -174,7 +179,12 @@ fn visit(
                 if args.failed { take(row_of(job.id, &line).as_bytes()) } else { Ok(()) }
             }
         }
-    })
+    });
+    if let Err(StoreError::Damaged { .. }) = visited {
+        remarks.damage = visited.err();
+        return Ok(());
+    }
+    visited
 }
 
 /// A result's row as an object, or else its id.

@@ -167,7 +167,7 @@ fn an_edit_that_keeps_the_length_and_the_time_of_the_results_is_noticed() {
 }
 
 #[test]
-fn what_a_power_cut_takes_is_fetched_again() {
+fn what_a_power_cut_takes_from_both_files_is_fetched_again() {
     for is_cut in [true, false] {
         let (server, workspace) = start(0);
         workspace.batch("in.txt -c 4").exits(0);
@@ -176,12 +176,90 @@ fn what_a_power_cut_takes_is_fetched_again() {
             true => file.set_len(file.metadata().unwrap().len() - 200_000).unwrap(),
             false => file.write_all_at(&[0; 4096], 1 << 20).unwrap(),
         }
-        workspace.run(&format!("export --state {STATE} >/dev/null")).exits(2).says("power cut");
-        workspace.batch("in.txt").exits(0);
+        fs::remove_file(workspace.path(RESULTS)).unwrap();
+        workspace.batch("in.txt").exits(0).says("that no results file has");
         assert_whole(&workspace, JOBS);
         assert!((1..=2).contains(&(server.stats().requests - JOBS as u64)));
         assert_eq!(workspace.summary()["done"], JOBS);
     }
+}
+
+#[test]
+fn damage_is_repaired_from_the_results_file() {
+    let (server, workspace) = start(0);
+    // Long rows, whose results are stored without them.
+    let rows = (0..JOBS).map(|job| format!("{job},{}", format!("word{job} ").repeat(100)));
+    workspace.write_lines("in.csv", ["id,note".to_owned()].into_iter().chain(rows));
+    let batch = format!("in.csv --id id -X POST -c 4 --url {}", server.url("/job/{id}"));
+    workspace.batch(&format!("{batch} --limit 30")).exits(0);
+    workspace.script(&format!("cp {} old", bulk())).exits(0);
+    workspace.batch(&batch).exits(0);
+    let whole = workspace.run(&format!("export {RESULTS}")).exits(0).stdout;
+    for damage in [
+        "truncate -s 2000000 $f",
+        ": > $f",
+        "printf Q | dd of=$f bs=1 seek=2000000 conv=notrunc",
+        "dd if=/dev/zero of=$f bs=4096 seek=100 count=100 conv=notrunc",
+        "cp old $f",
+    ] {
+        workspace.script(&format!("f={}; {damage}", bulk())).exits(0);
+        workspace.batch(&batch).exits(0).says("now restored from the results file");
+        assert!(workspace.run(&format!("export {RESULTS}")).exits(0).stdout == whole, "{damage}");
+        assert!(!workspace.batch(&batch).exits(0).stderr.contains("damaged"));
+    }
+    assert_eq!(server.stats().requests, JOBS as u64);
+}
+
+#[test]
+fn a_changed_byte_costs_only_its_result() {
+    let (server, workspace) = start(0);
+    workspace.batch("in.txt -X POST -c 4").exits(0);
+    open(&workspace, &bulk()).write_all_at(b"\0", 1 << 20).unwrap();
+    fs::remove_file(workspace.path(RESULTS)).unwrap();
+    let export = |flags| workspace.run(&format!("export --state {STATE} {flags}")).exits(2);
+    assert_eq!(export("--format csv").stdout.lines().count(), 1 + JOBS - 1);
+    let exported = export("").says("run the batch again");
+    assert_eq!(json_lines(&exported.stdout).len(), JOBS - 1);
+
+    let ran = workspace.batch("in.txt -X POST").exits(1);
+    let [failure] = &workspace.failures()[..] else { panic!("{}", ran.stderr) };
+    let id = failure["id"].as_str().unwrap();
+    ran.says(&format!("such as that of {id};"));
+    exported.says(id);
+    assert_whole(&workspace, JOBS - 1);
+    assert_eq!(server.stats().requests, JOBS as u64);
+}
+
+/// A run takes the file to be as it left it, just as it would after a fault of the disk.
+#[test]
+fn damage_that_only_a_reader_meets_is_repaired_by_the_next_run() {
+    let (server, workspace) = start(0);
+    server.handle(|seen| (seen.path != "/job/59").then(|| Reply::ok(body(&seen.path))));
+    server.script("/job/59", [Reply::silence()]);
+    let mut run = workspace.spawn("batch in.txt -X POST -c 4");
+    wait_until(|| {
+        workspace.path(RESULTS).exists()
+            && workspace.read(RESULTS).matches('\n').count() == JOBS - 1
+    });
+    open(&workspace, &bulk()).write_all_at(b"\0", 1 << 20).unwrap();
+    drop(server);
+    assert_eq!(run.wait().unwrap().code(), Some(1));
+    workspace.run(&format!("export {RESULTS}")).exits(2).says("run the batch again");
+    workspace.batch("in.txt -X POST").exits(1).says("1 damaged result, now restored");
+    workspace.run(&format!("export {RESULTS}")).exits(0);
+}
+
+#[test]
+fn a_cut_line_is_not_trusted_and_the_advice_works() {
+    let (server, workspace) = start(0);
+    workspace.batch("in.txt -X POST -c 1 --limit 3").exits(0);
+    workspace.script(&format!("rm {STATE}; truncate -s -10 {RESULTS}")).exits(0);
+    let ran = workspace.batch("in.txt -X POST --trust-results").exits(2).says("line 3 is damaged");
+    assert!(!ran.stderr.contains("same command"), "{}", ran.stderr);
+    workspace.script(&format!("sed -i 3d {RESULTS} in.txt")).exits(0);
+    workspace.batch("in.txt -X POST --trust-results").exits(0);
+    assert_whole(&workspace, JOBS - 1);
+    assert_eq!(server.stats().requests, JOBS as u64);
 }
 
 #[test]

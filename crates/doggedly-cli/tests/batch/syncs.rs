@@ -96,7 +96,7 @@ fn the_log_stays_once_a_sync_of_the_state_has_failed() {
 }
 
 #[test]
-fn results_whose_sync_failed_are_written_again_or_else_not_counted() {
+fn results_whose_sync_failed_are_written_again_or_else_restored() {
     for loses in [false, true] {
         let server = answering(200_000);
         let workspace = Workspace::with_jobs(&server, 40);
@@ -106,8 +106,7 @@ fn results_whose_sync_failed_are_written_again_or_else_not_counted() {
         let sent = server.stats().requests;
         workspace.assert_results_once(sent as usize);
         if loses {
-            workspace.run(batch).exits(2).says("has the results of 1 writes");
-            workspace.run(&format!("{batch} --trust-results")).exits(0);
+            workspace.run(batch).exits(0).says("1 damaged result, now restored");
         } else {
             Fault::of("-results-1", ENOSPC, 1, 1).run(&workspace, batch).says("No space left");
             assert_eq!(server.stats().requests, sent);

@@ -61,6 +61,7 @@ pub use redo::{Choice, Redone, redo};
 pub use result::{Altered, is_riddled_with_controls, response_line};
 pub use results_file::{
     Repair, ResultsError, ResultsFile, check_results_file, reconcile, replace_results_file,
+    results_in,
 };
 pub use save::{SaveDir, damaged_files};
 pub use saved_bodies::SavedBodies;

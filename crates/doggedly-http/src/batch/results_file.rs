@@ -42,6 +42,17 @@ pub enum ResultsError {
         .0.display(), .1
     )]
     StateIsOlder(PathBuf, u64),
+    /// A line that was to be trusted is not JSON.
+    #[error(
+        "{}: line {} is damaged, and its job {:?} was sent; mend the line, or remove it and that job's row (with the row left in, it is sent again); then run again with --trust-results",
+        .0.display(), .1, .2
+    )]
+    DamagedLine(PathBuf, u64, String),
+    /// A result in the state's own file is not JSON.
+    #[error(
+        "the state's result for the job {0:?} is damaged; move the state away, and add --trust-results to go on from a whole results file"
+    )]
+    DamagedResult(String),
     /// Another run is writing it.
     #[error("{} is in use by another run; wait for it to end, or give -o another name", .0.display())]
     InUse(PathBuf),
@@ -50,7 +61,17 @@ pub enum ResultsError {
     Io(#[from] io::Error),
     /// The store's results cannot be read.
     #[error(transparent)]
-    Store(#[from] StoreError),
+    Store(StoreError),
+}
+
+impl From<StoreError> for ResultsError {
+    /// A visitor's own error comes back inside the store's.
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Output(error) => error.downcast().unwrap_or_else(Self::Io),
+            error => Self::Store(error),
+        }
+    }
 }
 
 /// What it took to make the file whole.
@@ -97,25 +118,14 @@ pub fn reconcile(
         Ok(())
     })?;
     let replaced = batch.replaced()?;
-    let lines = BufReader::with_capacity(BUFFER_BYTES, file).split(b'\n').zip(1_u64..);
-    let unknown = lines.filter_map(|(line, number)| {
-        let found = line.and_then(|mut line| {
-            let Some(id) = id_of(&line).filter(|id| !done.contains(&xxh3_64(id.as_bytes()))) else {
-                return Ok(None);
-            };
-            line.push(b'\n');
-            if replaced.contains(&line) {
-                return Ok(None);
-            }
-            if trust && !is_json(&line) {
-                let path = path.display();
-                return Err(io::Error::other(format!(
-                    "{path}: line {number} is damaged; mend it, or remove both it and the job {id:?}, which was sent"
-                )));
-            }
-            Ok(Some((id, line)))
-        });
-        found.transpose()
+    let unknown = lines(file).filter_map(|line| match line {
+        Ok((_, id, line)) if done.contains(&xxh3_64(id.as_bytes())) || replaced.contains(&line) => {
+            None
+        }
+        Ok((number, id, line)) if trust && !is_json(&line) => {
+            Some(Err(io::Error::other(ResultsError::DamagedLine(path.to_owned(), number, id))))
+        }
+        line => Some(line.map(|(_, id, line)| (id, line))),
     });
     let (mut unknown, mut writes) = (unknown.peekable(), 0);
     if unknown.peek().is_none() {
@@ -126,6 +136,30 @@ pub fn reconcile(
         trust
     })?;
     if writes > 0 { Err(ResultsError::StateIsOlder(path.to_owned(), writes)) } else { Ok(adopted) }
+}
+
+/// The file's results, each after its job's id. It is opened when the first is asked for.
+pub fn results_in(path: &Path) -> impl Iterator<Item = io::Result<(String, Vec<u8>)>> {
+    std::iter::once_with(move || File::open(path)).flat_map(move |file| {
+        let (file, error) = match file {
+            Ok(file) => (Some(file), None),
+            Err(error) => (None, Some(error).filter(|it| it.kind() != io::ErrorKind::NotFound)),
+        };
+        let results = file.into_iter().flat_map(lines).map(|it| it.map(|(_, id, line)| (id, line)));
+        error.map(|error| Err(explain(path, &error))).into_iter().chain(results)
+    })
+}
+
+/// The lines that name a job, each after its number and that id, and with a line feed.
+fn lines(file: File) -> impl Iterator<Item = io::Result<(u64, String, Vec<u8>)>> {
+    let lines = BufReader::with_capacity(BUFFER_BYTES, file).split(b'\n').zip(1..);
+    lines.filter_map(|(line, number)| {
+        let named = line.map(|mut line| {
+            line.push(b'\n');
+            Some((number, id_of(&line)?, line))
+        });
+        named.transpose()
+    })
 }
 
 /// Even a line that is cut shows that its job was sent.
@@ -143,11 +177,6 @@ pub struct ResultsFile {
     file: BufWriter<File>,
     /// How this run left the file, unless something else has changed it since it was last compared.
     left: Option<Stamp>,
-}
-
-/// Spares reading the file again at the start and the end of each run.
-fn mark(Stamp { id, length, changed: (seconds, nanoseconds), .. }: Stamp) -> String {
-    format!("{} {length} {seconds}.{nanoseconds:09}", id.inode)
 }
 
 impl ResultsFile {
@@ -191,7 +220,8 @@ impl ResultsFile {
 
     fn compare_and_complete(&mut self, batch: &Batch) -> Result<Option<u64>, ResultsError> {
         let stamp = self.stamp()?;
-        if stamp.length == batch.counts()?.result_bytes && batch.mark()? == Some(mark(stamp)) {
+        if stamp.length == batch.counts()?.result_bytes && batch.mark()? == Some(stamp.to_string())
+        {
             self.left = Some(stamp);
             return Ok(Some(0));
         }
@@ -205,9 +235,7 @@ impl ResultsFile {
             agrees = agrees && held.read_exact(&mut line).is_ok() && stored.starts_with(&line);
             if agrees && line.len() < stored.len() {
                 if !is_json(stored) {
-                    return Err(io::Error::other(format!(
-                        "the state's result for the job {id:?} is damaged; move the state away, and add --trust-results to go on from a whole results file"
-                    )));
+                    return Err(io::Error::other(ResultsError::DamagedResult(id.to_owned())));
                 }
                 restored += 1;
                 let written = self.file.write_all(&stored[line.len()..]);
@@ -223,11 +251,10 @@ impl ResultsFile {
     /// Makes the file hold each of the batch's results once. Nothing is overwritten.
     pub fn repair(&mut self, batch: &Batch) -> Result<Repair, ResultsError> {
         let repair = self.make_whole(batch)?;
-        if let Some(mark) = self.left.map(mark)
-            && batch.mark()?.as_ref() != Some(&mark)
-        {
+        // Spares reading the file again at the start and the end of each run.
+        if let Some(left) = self.left {
             // Without it, as on a full disk, the next run reads the file.
-            let _ = batch.set_mark(&mark);
+            let _ = batch.set_mark(&left.to_string());
         }
         Ok(repair)
     }

@@ -92,6 +92,10 @@ pub(crate) trait Store: Send {
     fn set_mark(&mut self, _mark: &str) -> Result<()> {
         Ok(())
     }
+    /// Checks the results that may be damaged, if the database does not see to that itself.
+    fn mend(&mut self, _copies: Adoptions<'_>) -> Result<Damage> {
+        Ok(Damage::default())
+    }
     fn retry(&mut self, filter: &Filter) -> Result<Retried>;
     /// Retries these jobs, each in the state after its id.
     fn resume(&mut self, filter: &Filter, states: Adoptions<'_>) -> Result<Retried>;
@@ -211,6 +215,17 @@ pub enum Order {
     },
     /// As their jobs stand in the input.
     Input,
+}
+
+/// The damaged results that were found when a batch was opened.
+#[derive(Debug, Default)]
+pub struct Damage {
+    /// Where they were.
+    pub file: std::path::PathBuf,
+    /// How many were restored from their copies.
+    pub restored: u64,
+    /// The ids of the other jobs, whose attempts now count as never heard of.
+    pub lost: Vec<String>,
 }
 
 /// A job for a queue.

@@ -2,13 +2,14 @@
 //!
 //! In the database each would be written to the log, synced, and written and synced again. Here it
 //! is written once, before the commit that gives its row its place and digest. That outlasts a crash
-//! of the process. After a power cut a row may have outlasted its bytes, so all that was not synced
-//! is checked when the batch is next opened, and what is gone counts as never committed.
+//! of the process.
+
+mod mending;
 
 use std::cell::RefCell;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use doggedly_os::fs::{append_all, set_len};
@@ -17,21 +18,15 @@ use rusqlite::types::ValueRef;
 use super::lock::is_at;
 use super::notes::Note;
 use super::results::NewResult;
-use super::schema::CLAIMABLE;
-use super::{Fault, Outcome, Tables, damaged, file, write};
-use crate::counts::Tally;
+use super::{Fault, Outcome, Tables, damaged, file};
 use crate::job::digest;
-use crate::store::{Commit, JobNumber};
-use crate::worker::held;
+use crate::store::Commit;
 
 /// A batch has no bulk file until its results pass this, so that a small state is a single file.
 const FIRST_BYTES: u64 = 1 << 20;
 /// The smallest result that goes there; and in a commit that is synced, which then takes two syncs.
 const SMALLEST_BYTES: usize = 1 << 10;
 const SMALLEST_SYNCED_BYTES: usize = 128 << 10;
-
-const WAY_OUT: &str =
-    "or move the state away, and add --trust-results to go on from a whole results file";
 
 /// Where a result is. Its row holds this as text, in place of the blob.
 #[derive(Clone, Copy)]
@@ -92,13 +87,8 @@ impl Bulk {
     fn explain(&self, error: &io::Error) -> Fault {
         let path = self.path.as_deref().unwrap_or(Path::new("")).display();
         Fault::Other(match error.kind() {
-            ErrorKind::NotFound => {
-                format!(
-                    "{path}, which holds its larger results, is missing; put it back, {WAY_OUT}"
-                )
-            }
-            ErrorKind::InvalidData => format!(
-                "{path}, which holds its larger results, is damaged; after a power cut, run the batch again; else restore the file, {WAY_OUT}"
+            ErrorKind::NotFound => format!(
+                "{path}, which holds its larger results, is missing; put it back, or move the state away, and add --trust-results to go on from a whole results file"
             ),
             _ => format!("{path}: {error}; check the disk, then run the same command again"),
         })
@@ -109,24 +99,27 @@ impl Bulk {
         if let ValueRef::Blob(result) = stored {
             return Ok(result);
         }
-        self.read(Place::parse(stored.as_str()?)?, buffer).map_err(|error| self.explain(&error))?;
-        Ok(buffer)
+        match self.read(Place::parse(stored.as_str()?)?, buffer)? {
+            true => Ok(buffer),
+            false => Err(Fault::Damaged(self.path.clone().unwrap_or_default(), Vec::new())),
+        }
     }
 
-    fn read(&self, place: Place, buffer: &mut Vec<u8>) -> io::Result<()> {
+    /// Says whether it is as it was written.
+    fn read(&self, place: Place, buffer: &mut Vec<u8>) -> Outcome<bool> {
         buffer.clear();
-        buffer.try_reserve_exact(place.length as usize)?;
-        self.with_file(|file| {
+        let read = self.with_file(|file| {
+            buffer.try_reserve_exact(place.length as usize)?;
             file.seek(SeekFrom::Start(place.offset))?;
             file.take(place.length).read_to_end(buffer)
-        })?;
-        if digest(buffer) == place.digest { Ok(()) } else { Err(ErrorKind::InvalidData.into()) }
+        });
+        read.map(|_| digest(buffer) == place.digest).map_err(|error| self.explain(&error))
     }
 
     /// Lets commits append. A batch that lacks some of its results must get no more.
     pub fn begin(&mut self, tables: Tables<'_>) -> Outcome<()> {
         if tables.note::<bool>(Note::SyncFailed)?.is_some() {
-            self.recover(tables)?;
+            self.mend(tables, &mut std::iter::empty())?;
         }
         if tables.note::<bool>(Note::HasBulk)?.is_some() {
             self.with_file(|_| Ok(())).map_err(|error| self.explain(&error))?;
@@ -191,11 +184,15 @@ impl Bulk {
 
     /// Takes no more results. Those of a run that made writes cannot be had again, and are synced.
     pub fn end(&mut self, tables: Tables<'_>, has_synced: bool) -> Outcome<()> {
-        if self.result_bytes.take().is_some() && has_synced {
+        if self.result_bytes.take().is_none() {
+            return Ok(());
+        }
+        // On a full disk the notes stay as they are, which only costs a check.
+        if has_synced {
             self.sync(tables)?;
-            // On a full disk the note stays, which only costs a check.
             let _ = tables.remove_note(Note::UnsyncedFrom);
         }
+        let _ = self.note_as_left(tables);
         Ok(())
     }
 
@@ -220,64 +217,6 @@ impl Bulk {
             (self.is_dirty, self.is_name_synced) = (true, false);
         }
         Ok(())
-    }
-
-    /// Takes back the results that a power cut has lost. Their jobs are as if the attempts were
-    /// still in flight: a read is made again, and a write is not.
-    pub fn recover(&mut self, tables: Tables<'_>) -> Outcome<()> {
-        let Tables { db, n } = tables;
-        let Some(from) = tables.note::<i64>(Note::UnsyncedFrom)? else { return Ok(()) };
-        let sync_failed = tables.note::<bool>(Note::SyncFailed)?.is_some();
-        let mut select = db.prepare(&format!(
-            "SELECT number, job, result, coalesce(copy_bytes, 0) FROM results_{n}
-             WHERE typeof(result) = 'text' ORDER BY number DESC"
-        ))?;
-        let (mut rows, mut buffer, mut lost) = (select.query([])?, Vec::new(), Vec::new());
-        while let Some(row) = rows.next()? {
-            let place = Place::parse(row.get_ref(2)?.as_str()?)?;
-            if place.offset < from.cast_unsigned() {
-                break;
-            }
-            match self.read(place, &mut buffer) {
-                Ok(()) if sync_failed => {
-                    self.write_again(place, &buffer).map_err(|error| self.explain(&error))?;
-                }
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::InvalidData => {
-                    let length = place.length + row.get::<_, i64>(3)?.cast_unsigned();
-                    lost.push((row.get::<_, i64>(0)?, row.get::<_, JobNumber>(1)?, length));
-                }
-                // Somebody has moved it, and is told so unless the batch begins anew.
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-                Err(error) => return Err(self.explain(&error)),
-            }
-        }
-        drop(rows);
-        self.is_dirty = self.file.get_mut().is_some();
-        self.sync(tables)?;
-        write(db, || {
-            let (mut tally, saved) = (Tally::default(), held::unheard_of());
-            let mut lane = db.prepare(&format!("SELECT lane FROM jobs_{n} WHERE job = ?"))?;
-            for (number, job, length) in lost {
-                tables
-                    .statement(&format!("DELETE FROM results_{n} WHERE number = ?"))?
-                    .execute([number])?;
-                tables.wait(job, lane.query_row([job], |row| row.get(0))?, 0, CLAIMABLE, &saved)?;
-                tally += &Tally::lost(length);
-                tables.remove_note(Note::Mark)?;
-            }
-            tables.count(&tally, true)?;
-            tables.remove_note(Note::SyncFailed)?;
-            tables.remove_note(Note::UnsyncedFrom)
-        })
-    }
-
-    /// For a result that may be only in the system's cache, which takes it to be on the disk.
-    fn write_again(&self, place: Place, result: &[u8]) -> io::Result<()> {
-        let mut file =
-            File::options().write(true).open(self.path.as_ref().ok_or(ErrorKind::NotFound)?)?;
-        file.seek(SeekFrom::Start(place.offset))?;
-        file.write_all(result)
     }
 }
 

@@ -1,6 +1,7 @@
 //! SQLite's errors, in words for the user.
 
 use std::io;
+use std::path::PathBuf;
 
 use rusqlite::{ErrorCode, ffi};
 
@@ -11,6 +12,8 @@ pub(super) enum Fault {
     Sqlite(rusqlite::Error),
     Other(String),
     Known(StoreError),
+    /// Results in this bulk file are not as they were written. With their jobs' ids, where known.
+    Damaged(PathBuf, Vec<String>),
 }
 
 pub(super) type Outcome<T> = Result<T, Fault>;
@@ -43,6 +46,26 @@ pub(super) fn damaged(error: impl std::fmt::Display) -> Fault {
     Fault::Other(format!("the file is damaged ({error}); restore it, or remove it to start again"))
 }
 
+/// The damaged results that a walk has passed over, so that they cost no others.
+#[derive(Default)]
+pub(super) struct Skipped(Option<PathBuf>, Vec<String>);
+
+impl Skipped {
+    /// Takes what came of reading a job's result and showing it to a visitor.
+    pub fn visited(&mut self, id: &str, visited: Outcome<io::Result<()>>) -> Outcome<()> {
+        let Err(Fault::Damaged(file, _)) = visited else {
+            return Ok(visited?.map_err(StoreError::Output)?);
+        };
+        self.0 = Some(file);
+        self.1.push(id.to_owned());
+        Ok(())
+    }
+
+    pub fn finish(self) -> Outcome<()> {
+        self.0.map_or(Ok(()), |file| Err(Fault::Damaged(file, self.1)))
+    }
+}
+
 impl Fault {
     pub fn is_failed_sync(&self) -> bool {
         let Self::Sqlite(error) = self else { return false };
@@ -58,6 +81,7 @@ impl Fault {
     pub fn at(self, place: &str) -> StoreError {
         let cause = match self {
             Self::Known(error) => return error,
+            Self::Damaged(file, ids) => return StoreError::Damaged { file, ids },
             Self::Other(cause) => cause,
             Self::Sqlite(ref error) if self.is_failed_sync() => {
                 return Self::failed_sync(error).at(place);

@@ -38,8 +38,9 @@ use self::notes::Note;
 use self::results::{NewResult, SHORTEST_COPY};
 use self::tables::{Tables, insert_rows, snapshot, write};
 use super::{
-    Accepts, Adoption, Adoptions, Change, Claim, Claimed, Commit, Committed, FailureVisitor,
-    Header, Lane, LaneNumber, News, Order, Purpose, Put, ResultVisitor, SettledVisitor, Store,
+    Accepts, Adoption, Adoptions, Change, Claim, Claimed, Commit, Committed, Damage,
+    FailureVisitor, Header, Lane, LaneNumber, News, Order, Purpose, Put, ResultVisitor,
+    SettledVisitor, Store,
 };
 use crate::counts::Tally;
 use crate::error::{Result, StoreError};
@@ -138,10 +139,6 @@ impl Sqlite {
             (found, _) => found,
         }
         .map(|tables| tables.n);
-        let mut bulk = Bulk::of(path, number)?;
-        if let (Some(n), Some(_)) = (number, &file_lock) {
-            bulk.recover(Tables { db: &db, n })?;
-        }
         Ok(Self {
             checkpoints: Checkpoints::default(),
             db,
@@ -149,7 +146,7 @@ impl Sqlite {
             place: place.into(),
             name,
             number,
-            bulk,
+            bulk: Bulk::of(path, number)?,
             has_synced: false,
             has_long_jobs: false,
             cursors: Cursors::default(),
@@ -166,9 +163,18 @@ impl Sqlite {
     /// Runs `body` on the batch. One that was never loaded is empty.
     fn read<T: Default>(&self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
         match self.number {
-            Some(n) => body(Tables { db: &self.db, n }).map_err(|fault| fault.at(&self.place)),
+            Some(n) => body(Tables { db: &self.db, n }).map_err(|fault| self.report_fault(fault)),
             None => Ok(T::default()),
         }
+    }
+
+    /// Has the next run mend any damage, which may have left the file's length and times as they were.
+    fn report_fault(&self, fault: Fault) -> StoreError {
+        if let (Fault::Damaged(..), Some(n)) = (&fault, self.number) {
+            // A reader may not be allowed to write.
+            let _ = Tables { db: &self.db, n }.add_note(Note::Damaged, true);
+        }
+        fault.at(&self.place)
     }
 
     fn write<T: Default>(&self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
@@ -304,7 +310,7 @@ impl Store for Sqlite {
         self.own_checkpoints(true)?;
         let (number, loaded) =
             write(&self.db, || load::run(&self.db, &self.bulk, &self.name, load, input))
-                .map_err(|fault| fault.at(&self.place))?;
+                .map_err(|fault| self.report_fault(fault))?;
         if self.number.replace(number).is_none() || load.fresh {
             let bulk = Bulk::of(self.path.as_deref(), self.number);
             self.bulk = bulk.map_err(|error| Fault::from(error).at(&self.place))?;
@@ -381,10 +387,12 @@ impl Store for Sqlite {
     }
 
     fn set_mark(&mut self, mark: &str) -> Result<()> {
-        self.write(|tables| {
-            tables.remove_note(Note::Mark)?;
-            tables.add_note(Note::Mark, mark)
-        })
+        self.write(|tables| tables.set_note(Note::Mark, mark))
+    }
+
+    fn mend(&mut self, copies: Adoptions<'_>) -> Result<Damage> {
+        let Some(n) = self.number else { return Ok(Damage::default()) };
+        self.bulk.mend(Tables { db: &self.db, n }, copies).map_err(|fault| fault.at(&self.place))
     }
 
     fn retry(&mut self, filter: &Filter) -> Result<Retried> {

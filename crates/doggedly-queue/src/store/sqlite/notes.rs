@@ -16,6 +16,10 @@ pub(super) enum Note {
     UnsyncedFrom = 3,
     /// A sync of the bulk file has failed since then.
     SyncFailed = 4,
+    /// How the bulk file was when it was last checked, or a run ended.
+    BulkStamp = 5,
+    /// A reader has met a damaged result in the bulk file.
+    Damaged = 6,
 }
 
 impl Tables<'_> {
@@ -28,6 +32,15 @@ impl Tables<'_> {
     pub(super) fn add_note(self, note: Note, value: impl ToSql) -> Outcome<()> {
         let insert = format!("INSERT OR IGNORE INTO notes_{} VALUES (?, ?)", self.n);
         Ok(self.statement(&insert)?.execute(params![note as i64, value]).map(drop)?)
+    }
+
+    /// Writes nothing if it has that value already.
+    pub(super) fn set_note(self, note: Note, value: &str) -> Outcome<()> {
+        let upsert = format!(
+            "INSERT INTO notes_{} VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2 WHERE value <> ?2",
+            self.n
+        );
+        Ok(self.statement(&upsert)?.execute(params![note as i64, value]).map(drop)?)
     }
 
     pub(super) fn remove_note(self, note: Note) -> Outcome<()> {

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use super::bulk::Bulk;
+use super::fault::Skipped;
 use super::notes::Note;
 use super::results::Reader;
 use super::schema::CLAIMABLE;
 use super::{Outcome, Tables};
 use crate::counts::Tally;
-use crate::error::StoreError;
 use crate::job::{JobKey, Settled, digest};
 use crate::store::{JobNumber, SettledVisitor};
 
@@ -25,6 +25,7 @@ impl Tables<'_> {
         let mut find =
             db.prepare(&format!("SELECT id, line, load > 0, payload FROM jobs_{n} WHERE job = ?"))?;
         let (mut rows, mut reader) = (select.query([])?, Reader::new(self, bulk));
+        let mut skipped = Skipped::default();
         while let Some(row) = rows.next()? {
             let (job, number) = <(JobNumber, Option<i64>)>::try_from(row)?;
             let mut found = find.query([job])?;
@@ -37,14 +38,16 @@ impl Tables<'_> {
                 payload: row.get_ref(3)?.as_bytes()?,
                 result: None,
             };
-            match number {
-                Some(number) => reader
-                    .with(number, |result| visit(Settled { result: Some(result), ..settled }))?,
-                None => visit(settled),
-            }
-            .map_err(StoreError::Output)?;
+            let id = settled.id;
+            let visited = match number {
+                Some(number) => {
+                    reader.with(number, |result| visit(Settled { result: Some(result), ..settled }))
+                }
+                None => Ok(visit(settled)),
+            };
+            skipped.visited(id, visited)?;
         }
-        Ok(())
+        skipped.finish()
     }
 
     /// Those of the jobs that are done or failed start again from `saved`, and their

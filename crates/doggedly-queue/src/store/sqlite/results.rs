@@ -6,8 +6,8 @@ use bytes::Bytes;
 use rusqlite::{OptionalExtension, Row, params};
 
 use super::bulk::{Bulk, Place};
+use super::fault::Skipped;
 use super::{Outcome, Tables, damaged, insert_rows};
-use crate::error::StoreError;
 use crate::store::{Change, Commit, JobNumber, Order, ResultVisitor};
 
 /// A shorter copy is not worth looking for.
@@ -109,15 +109,16 @@ impl Tables<'_> {
             ),
         })?;
         let (id_column, mut rows) = (select.column_count() - 1, select.query([])?);
+        let mut skipped = Skipped::default();
         while let Some(row) = rows.next()? {
             let id = row.get_ref(id_column)?.as_str()?;
-            match order {
-                Order::Finished { .. } => visit(id, reader.of_row(row)?),
-                Order::Input => reader.with(row.get(0)?, |result| visit(id, result))?,
-            }
-            .map_err(StoreError::Output)?;
+            let visited = match order {
+                Order::Finished { .. } => reader.of_row(row).map(|result| visit(id, result)),
+                Order::Input => reader.with(row.get(0)?, |result| visit(id, result)),
+            };
+            skipped.visited(id, visited)?;
         }
-        Ok(())
+        skipped.finish()
     }
 
     /// The number of each job's result that lacks a copy of the payload.

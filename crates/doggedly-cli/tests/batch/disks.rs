@@ -51,6 +51,33 @@ fn a_disk_that_something_else_fills_loses_no_response() {
 }
 
 #[test]
+fn a_disk_that_holds_the_finished_batch_is_enough() {
+    // The state and the results file take 40 MB each.
+    let server = answering(1_000_000, 0.3);
+    let workspace = Workspace::with_jobs(&server, 40);
+    let batch = "doggedly batch in.txt -X POST -o disk/results";
+    assert_eq!(on_a_small_disk(&workspace, "100m", batch, batch), "halted with 0\n");
+    assert_eq!(server.stats().requests, 40);
+}
+
+#[test]
+fn a_write_whose_file_finds_no_room_says_so() {
+    let server = answering(200_000, 0.0);
+    let workspace = Workspace::with_jobs(&server, 20);
+    let batch = "doggedly batch in.txt -X POST -c 4 --save disk/files";
+    let script = format!("{batch} --summary summary.json");
+    on_a_small_disk(&workspace, "1m", &format!("sh -c '{batch}; test $? = 1'"), &script);
+    let failures = workspace.failures();
+    assert_eq!(workspace.summary()["failed"], failures.len());
+    for failure in &failures {
+        assert_eq!(failure["reason"], "unsafe");
+        assert!(failure.to_string().contains("No space left"), "{failure}");
+    }
+    workspace.assert_results_once(20 - failures.len());
+    assert_eq!(server.stats().requests, 20);
+}
+
+#[test]
 fn nothing_done_to_the_files_lets_a_second_run_in() {
     let replace = |files| format!("for f in {files}; do if cp $f copy; then mv copy $f; fi; done");
     let (all, log) = ("in.results.*", format!("{STATE}-wal"));

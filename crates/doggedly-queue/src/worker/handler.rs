@@ -140,8 +140,8 @@ pub enum Outcome {
     Unsent,
     /// The upstream refused the proxy or the token, and not the job. It spends no attempt, and its guards learn nothing.
     Rerouted,
-    /// The answer could not be kept, so the run ends with this error. The try counts as one that
-    /// died with its worker.
+    /// The answer could not be kept, so the run ends with this error. A write may have been applied,
+    /// and any other try counts as one that died with its worker.
     Fatal(io::Error),
 }
 

@@ -120,13 +120,6 @@ fn catch_up(path: &Path) -> Outcome<()> {
     Ok(())
 }
 
-/// Moves the log that an earlier run has left. After a failed sync it may be whole only in memory,
-/// and all that follows a gap in it is void.
-pub(super) fn take_over(db: &Connection) {
-    // On a full disk it has to stay as it is.
-    let _ = pass(db);
-}
-
 /// Moves what it can without waiting for anyone, and says how many pages the log had.
 pub(super) fn pass(db: &Connection) -> rusqlite::Result<i64> {
     db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| row.get(1))

@@ -12,6 +12,8 @@ pub(super) enum Fault {
     Sqlite(rusqlite::Error),
     Other(String),
     Known(StoreError),
+    /// The log cannot take the outcomes of any more attempts.
+    NoRoom(io::Error),
     /// Results in this bulk file are not as they were written. With their jobs' ids, where known.
     Damaged(PathBuf, Vec<String>),
 }
@@ -83,6 +85,9 @@ impl Fault {
             Self::Known(error) => return error,
             Self::Damaged(file, ids) => return StoreError::Damaged { file, ids },
             Self::Other(cause) => cause,
+            Self::NoRoom(error) => format!(
+                "no room for more outcomes ({error}); make room on the disk, then run the same command again"
+            ),
             Self::Sqlite(ref error) if self.is_failed_sync() => {
                 return Self::failed_sync(error).at(place);
             }

@@ -2,10 +2,10 @@
 //! getting it back if it is deleted.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use doggedly_os::fs::{FileId, Stamp, free_bytes, preallocate};
+use doggedly_os::fs::{FileId, Stamp, free_bytes, preallocate, set_len};
 use rusqlite::Connection;
 
 use super::checkpoint::{self, Checkpoints};
@@ -18,9 +18,12 @@ const UNSEEN_RESULT_BYTES: u64 = 256 << 10;
 const UNSEEN_RESULTS_BYTES: u64 = 32 << 20;
 /// The log grows by this much more than it must, so that it seldom has to.
 const SLACK_BYTES: u64 = 1 << 20;
+/// Room is given back once so much of it is no longer needed.
+const SURPLUS_BYTES: u64 = 8 << 20;
 /// With so much to spare, no other program fills the disk before the next look at it.
 const AMPLE_BYTES: u64 = 4 << 30;
-/// What SQLite puts before each page.
+/// What SQLite puts at the start of the log, and before each page.
+const HEADER_BYTES: u64 = 32;
 const FRAME_HEADER_BYTES: u64 = 24;
 
 /// The identity of the state, its `-wal` and its `-shm`, where they exist.
@@ -40,6 +43,8 @@ pub(super) struct Log {
     always_allocates: bool,
     /// At least this much can be written, unless others have written since.
     room: u64,
+    /// The most room that was wanted since any was last given back.
+    most_wanted: u64,
     /// A moving mean of the results' sizes, and the largest.
     results: Option<(u64, u64)>,
 }
@@ -59,6 +64,7 @@ impl Log {
             frame_bytes: u64::from(page) + FRAME_HEADER_BYTES,
             always_allocates: false,
             room: 0,
+            most_wanted: 0,
             results: None,
         })
     }
@@ -134,12 +140,18 @@ impl Log {
         (least, most): (usize, usize),
     ) -> Outcome<usize> {
         let wanted = self.needed(bytes as u64, most as u64);
+        self.most_wanted = self.most_wanted.max(wanted);
+        // Results go to the bulk file and the results file, which need the room that was theirs.
+        if self.most_wanted > wanted + SURPLUS_BYTES {
+            (self.most_wanted, self.room) = (wanted, 0);
+            self.shrink(db, wanted + SLACK_BYTES);
+        }
         let grown = if self.room < wanted { self.grow(db, wanted) } else { Ok(()) };
         let fits = (least..=most).rfind(|&n| self.needed(bytes as u64, n as u64) <= self.room);
         self.room = self.room.saturating_sub(COMMIT_BYTES + 2 * bytes as u64);
         fits.ok_or_else(|| match grown {
             Err(fault) => fault,
-            Ok(()) => no_room(ErrorKind::StorageFull.into()),
+            Ok(()) => Fault::NoRoom(ErrorKind::StorageFull.into()),
         })
     }
 
@@ -167,9 +179,35 @@ impl Log {
         self.room = match allocated {
             Ok(()) => self.file.metadata()?.len().saturating_sub(used),
             Err(error) if error.kind() == ErrorKind::Unsupported => u64::MAX,
-            Err(error) => return Err(no_room(error)),
+            Err(error) => return Err(Fault::NoRoom(error)),
         };
         Ok(())
+    }
+
+    /// Gives back the room for outcomes, which moving the log into the file may need.
+    pub fn release(&self, db: &Connection) {
+        self.shrink(db, SLACK_BYTES);
+    }
+
+    /// Cuts off all but so much room after the last commit. If that fails, the log only stays longer.
+    fn shrink(&self, db: &Connection, room: u64) {
+        let version = || db.pragma_query_value(None, "data_version", |row| row.get::<_, i64>(0));
+        let shrink = || {
+            let before = version()?;
+            let Ok(frames) = u64::try_from(checkpoint::frames(db)?) else { return Ok(()) };
+            let length = HEADER_BYTES + frames * self.frame_bytes + room;
+            if self.file.metadata()?.len() <= length + SURPLUS_BYTES / 2 {
+                return Ok(());
+            }
+            // The frames cannot be counted under the lock, so nobody may have committed since.
+            write(db, || match version()? == before {
+                true => Ok(set_len(&self.file, length)?),
+                false => Ok(()),
+            })
+        };
+        if !self.detached {
+            let _: Outcome<()> = shrink();
+        }
     }
 
     /// Makes the commits so far outlast a power cut. SQLite's own setting for that syncs the log's
@@ -186,10 +224,12 @@ impl Log {
     }
 }
 
-fn no_room(error: io::Error) -> Fault {
-    Fault::Other(format!(
-        "no room for more outcomes ({error}); make room on the disk, then run the same command again"
-    ))
+/// Moves the log that an earlier run has left. After a failed sync it may be whole only in memory,
+/// and all that follows a gap in it is void.
+pub(super) fn take_over(db: &Connection, database: &Path) {
+    // On a full disk it has to stay as it is.
+    let _ = Log::open(db, database).map(|log| log.release(db));
+    let _ = checkpoint::pass(db);
 }
 
 fn identities(database: &Path) -> Identities {

@@ -117,7 +117,7 @@ impl Sqlite {
                 }
                 file::configure(&db)?;
                 if file_lock.is_some() && version > 0 {
-                    checkpoint::take_over(&db);
+                    log::take_over(&db, path);
                 }
                 // Looking at an old file leaves it to the version that wrote it.
                 if may_create && (1..schema::VERSION).contains(&version) {
@@ -249,7 +249,11 @@ impl Sqlite {
             _ if self.refusal.is_some() => 0,
             // With nothing to wait for, a disk that has no room for one attempt ends the run.
             (0, 1..) => 1 + self.make_room(bytes, 1, starts - 1)?,
-            (_, 1..) => self.make_room(bytes, running, starts)?,
+            // Results may prove larger than was thought. Those in flight then go first.
+            (_, 1..) => match self.make_room(bytes, running, starts) {
+                Err(Fault::NoRoom(_)) => 0,
+                more => more?,
+            },
             // These outcomes had their room reserved.
             (_, 0) => self.make_room(bytes, running, 0).unwrap_or(0),
         };
@@ -425,8 +429,8 @@ impl Store for Sqlite {
             // A copy that another tool made of the file may have lost its log.
             self.read(|tables| file::keep_log(tables.db))?;
         }
-        if lock.is_some() {
-            checkpoint::take_over(&self.db);
+        if let (Some(path), Some(_)) = (&self.path, &lock) {
+            log::take_over(&self.db, path);
         }
         self.write(|tables| tables.recover())?;
         if let (Some(n), Some(_)) = (self.number, &self.file_lock) {
@@ -510,7 +514,7 @@ impl Store for Sqlite {
 
     fn leave(&mut self) -> Result<()> {
         // The next worker releases our claims, as it must after a crash anyway.
-        let log = self.log.take().filter(|_| self.has_synced);
+        let log = self.log.take().inspect(|log| log.release(&self.db)).filter(|_| self.has_synced);
         (self.working, self.queue_lock) = (false, None);
         let Some(n) = self.number else { return self.own_checkpoints(false) };
         // The outcomes of writes cannot be had again.

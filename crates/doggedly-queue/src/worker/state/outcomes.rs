@@ -1,7 +1,7 @@
 //! What the end of a try means for its job.
 
 use bytes::Bytes;
-use doggedly_core::{Cause, Hints, Kind, Next, Reason, Sent, Tick};
+use doggedly_core::{Cause, Failure, Hints, Kind, Next, Reason, Sent, Tick};
 
 use super::{Try, WorkerState};
 use crate::job::Job;
@@ -64,7 +64,19 @@ impl<H: Handler> WorkerState<'_, H> {
                 self.commit.tally.requests += 1;
                 self.take_back(attempt, now);
             }
-            Outcome::Fatal(error) => self.stop(Some(error.into())),
+            Outcome::Fatal(error) => {
+                // The next run would know only that the write was in flight, and not why it was lost.
+                if !attempt.job.work.is_idempotent(&self.settings.policy) {
+                    let mut failure = Failure::of(Kind::Other);
+                    failure.wanted = Some(true);
+                    let mut details = self.handler.details(&attempt.job.data.job);
+                    details.excerpt = format!("its answer could not be kept: {error}");
+                    let mut judged = self.scheduler.failed(*attempt, &failure, now);
+                    judged.job.data.last_failure = Some(Box::new((judged.kind, details)));
+                    self.settle(judged, Some(note), now);
+                }
+                self.stop(Some(error.into()));
+            }
         }
     }
 

@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::{DecoderResult, Encoding, UTF_8, WINDOWS_1252};
 
 /// How far into a page its own declaration is looked for.
 const HEAD_BYTES: usize = 16 << 10;
+/// So much text is made at a time.
+const PART_BYTES: usize = 64 << 10;
 
 /// The body in the first encoding that it fits: that of its byte order mark, of its type, of its
 /// own markup, or UTF-8. None if it is no text.
@@ -19,9 +21,29 @@ pub(super) fn decode<'a>(body: &'a [u8], content_type: &str) -> Option<Cow<'a, s
     };
     let own = std::iter::once_with(|| in_markup(body, content_type)).flatten();
     let mut encodings = first.into_iter().chain(own).chain(fallback).chain([UTF_8]);
-    let text =
-        encodings.find_map(|it| it.decode_without_bom_handling_and_without_replacement(body));
+    let text = encodings.find_map(|encoding| decode_as(body, encoding));
     text.filter(|text| memchr::memchr(0, text.as_bytes()).is_none())
+}
+
+fn decode_as<'a>(mut body: &'a [u8], encoding: &'static Encoding) -> Option<Cow<'a, str>> {
+    let stays = encoding == UTF_8 || (encoding.is_ascii_compatible() && body.is_ascii());
+    if stays || body.len() <= PART_BYTES {
+        return encoding.decode_without_bom_handling_and_without_replacement(body);
+    }
+    // The library touches every page of the room that it has, and would take thrice the body.
+    let mut decoder = encoding.new_decoder_without_bom_handling();
+    let (mut text, mut part) =
+        (String::with_capacity(2 * body.len()), String::with_capacity(PART_BYTES));
+    loop {
+        part.clear();
+        let (result, read) = decoder.decode_to_string_without_replacement(body, &mut part, true);
+        text += &part;
+        match result {
+            DecoderResult::InputEmpty => return Some(text.into()),
+            DecoderResult::OutputFull => body = &body[read..],
+            DecoderResult::Malformed(..) => return None,
+        }
+    }
 }
 
 /// The encoding of an XML declaration, or of HTML's `<meta>`.

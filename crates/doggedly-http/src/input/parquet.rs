@@ -20,6 +20,9 @@ use super::column_types::{self, ColumnTypes};
 
 pub(super) const EPOCH: DateTime = datetime(1970, 1, 1, 0, 0, 0, 0);
 const EPOCH_JULIAN_DAY: i64 = 2_440_588;
+/// The library reads rows ahead: at most so many, and of about so many bytes.
+const AHEAD_ROWS: i64 = 1024;
+const AHEAD_BYTES: i64 = 1 << 20;
 
 /// Whether an input that starts so is a Parquet file.
 pub fn is_parquet(head: &[u8]) -> bool {
@@ -58,7 +61,15 @@ impl JsonLines {
             let options = ReadOptionsBuilder::new().with_parquet_schema(read_as.into());
             Ok(SerializedFileReader::new_with_options(file, options.build())?)
         })?;
-        Ok(Self { rows: file.into_iter(), schema, line: Vec::new(), consumed: 0 })
+        let groups = metadata.row_groups().iter();
+        let row_bytes = groups.map(|it| it.total_byte_size() / it.num_rows().max(1));
+        let ahead = (AHEAD_BYTES / row_bytes.fold(1, i64::max)).clamp(1, AHEAD_ROWS);
+        Ok(Self {
+            rows: file.into_iter().with_batch_size(ahead as usize),
+            schema,
+            line: Vec::new(),
+            consumed: 0,
+        })
     }
 
     pub fn column_types(&self) -> ColumnTypes {

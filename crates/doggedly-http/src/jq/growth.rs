@@ -125,6 +125,9 @@ impl Growth {
             ("map" | "any" | "all" | "first" | "isempty", [each]) => {
                 Self::by(Self::of(each)?.factor)
             }
+            ("any" | "all", [source, test]) => {
+                Self::by(Self::of(source)?.then(Self::of(test)?).factor)
+            }
             ("contains" | "startswith" | "endswith" | "has" | "split" | "join", [text])
             | ("ltrimstr" | "rtrimstr", [text]) => literal(text).and(Self::one(text))?,
             ("test", [_] | [_, _]) if arguments.iter().all(is_short) => Self::NONE,

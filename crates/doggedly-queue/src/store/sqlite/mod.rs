@@ -38,8 +38,9 @@ use self::notes::Note;
 use self::results::{NewResult, SHORTEST_COPY};
 use self::tables::{Tables, insert_rows, snapshot, write};
 use super::{
-    Accepts, Adoption, Adoptions, Change, Claim, Claimed, Commit, Committed, FailureVisitor,
-    Header, Lane, LaneNumber, News, Order, Purpose, Put, ResultVisitor, SettledVisitor, Store,
+    Accepts, Adoption, Adoptions, Change, Claim, Claimed, Commit, Committed, Damage,
+    FailureVisitor, Header, Lane, LaneNumber, News, Order, Purpose, Put, ResultVisitor,
+    SettledVisitor, Store,
 };
 use crate::counts::Tally;
 use crate::error::{Result, StoreError};
@@ -116,7 +117,7 @@ impl Sqlite {
                 }
                 file::configure(&db)?;
                 if file_lock.is_some() && version > 0 {
-                    checkpoint::take_over(&db);
+                    log::take_over(&db, path);
                 }
                 // Looking at an old file leaves it to the version that wrote it.
                 if may_create && (1..schema::VERSION).contains(&version) {
@@ -138,10 +139,6 @@ impl Sqlite {
             (found, _) => found,
         }
         .map(|tables| tables.n);
-        let mut bulk = Bulk::of(path, number)?;
-        if let (Some(n), Some(_)) = (number, &file_lock) {
-            bulk.recover(Tables { db: &db, n })?;
-        }
         Ok(Self {
             checkpoints: Checkpoints::default(),
             db,
@@ -149,7 +146,7 @@ impl Sqlite {
             place: place.into(),
             name,
             number,
-            bulk,
+            bulk: Bulk::of(path, number)?,
             has_synced: false,
             has_long_jobs: false,
             cursors: Cursors::default(),
@@ -166,9 +163,18 @@ impl Sqlite {
     /// Runs `body` on the batch. One that was never loaded is empty.
     fn read<T: Default>(&self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
         match self.number {
-            Some(n) => body(Tables { db: &self.db, n }).map_err(|fault| fault.at(&self.place)),
+            Some(n) => body(Tables { db: &self.db, n }).map_err(|fault| self.report_fault(fault)),
             None => Ok(T::default()),
         }
+    }
+
+    /// Has the next run mend any damage, which may have left the file's length and times as they were.
+    fn report_fault(&self, fault: Fault) -> StoreError {
+        if let (Fault::Damaged(..), Some(n)) = (&fault, self.number) {
+            // A reader may not be allowed to write.
+            let _ = Tables { db: &self.db, n }.add_note(Note::Damaged, true);
+        }
+        fault.at(&self.place)
     }
 
     fn write<T: Default>(&self, body: impl FnOnce(Tables<'_>) -> Outcome<T>) -> Result<T> {
@@ -243,7 +249,11 @@ impl Sqlite {
             _ if self.refusal.is_some() => 0,
             // With nothing to wait for, a disk that has no room for one attempt ends the run.
             (0, 1..) => 1 + self.make_room(bytes, 1, starts - 1)?,
-            (_, 1..) => self.make_room(bytes, running, starts)?,
+            // Results may prove larger than was thought. Those in flight then go first.
+            (_, 1..) => match self.make_room(bytes, running, starts) {
+                Err(Fault::NoRoom(_)) => 0,
+                more => more?,
+            },
             // These outcomes had their room reserved.
             (_, 0) => self.make_room(bytes, running, 0).unwrap_or(0),
         };
@@ -304,7 +314,7 @@ impl Store for Sqlite {
         self.own_checkpoints(true)?;
         let (number, loaded) =
             write(&self.db, || load::run(&self.db, &self.bulk, &self.name, load, input))
-                .map_err(|fault| fault.at(&self.place))?;
+                .map_err(|fault| self.report_fault(fault))?;
         if self.number.replace(number).is_none() || load.fresh {
             let bulk = Bulk::of(self.path.as_deref(), self.number);
             self.bulk = bulk.map_err(|error| Fault::from(error).at(&self.place))?;
@@ -381,10 +391,12 @@ impl Store for Sqlite {
     }
 
     fn set_mark(&mut self, mark: &str) -> Result<()> {
-        self.write(|tables| {
-            tables.remove_note(Note::Mark)?;
-            tables.add_note(Note::Mark, mark)
-        })
+        self.write(|tables| tables.set_note(Note::Mark, mark))
+    }
+
+    fn mend(&mut self, copies: Adoptions<'_>) -> Result<Damage> {
+        let Some(n) = self.number else { return Ok(Damage::default()) };
+        self.bulk.mend(Tables { db: &self.db, n }, copies).map_err(|fault| fault.at(&self.place))
     }
 
     fn retry(&mut self, filter: &Filter) -> Result<Retried> {
@@ -417,8 +429,8 @@ impl Store for Sqlite {
             // A copy that another tool made of the file may have lost its log.
             self.read(|tables| file::keep_log(tables.db))?;
         }
-        if lock.is_some() {
-            checkpoint::take_over(&self.db);
+        if let (Some(path), Some(_)) = (&self.path, &lock) {
+            log::take_over(&self.db, path);
         }
         self.write(|tables| tables.recover())?;
         if let (Some(n), Some(_)) = (self.number, &self.file_lock) {
@@ -502,7 +514,7 @@ impl Store for Sqlite {
 
     fn leave(&mut self) -> Result<()> {
         // The next worker releases our claims, as it must after a crash anyway.
-        let log = self.log.take().filter(|_| self.has_synced);
+        let log = self.log.take().inspect(|log| log.release(&self.db)).filter(|_| self.has_synced);
         (self.working, self.queue_lock) = (false, None);
         let Some(n) = self.number else { return self.own_checkpoints(false) };
         // The outcomes of writes cannot be had again.

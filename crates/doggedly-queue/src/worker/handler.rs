@@ -142,6 +142,8 @@ pub enum Outcome {
     Rerouted,
     /// The answer could not be kept, so the run ends with this error. A write may have been applied,
     /// and any other try counts as one that died with its worker.
+    Unkept(io::Error),
+    /// The run ends with this error. The try counts as one that died with its worker.
     Fatal(io::Error),
 }
 

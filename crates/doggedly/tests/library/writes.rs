@@ -290,13 +290,13 @@ async fn again_goes_before_the_callers_rule_in_every_driver() {
 #[tokio::test]
 async fn an_upload_that_was_turned_away_is_made_anew_by_the_attempt_around_it() {
     let (server, http, policy) = (Server::start(), client(brisk()), brisk());
-    for (status, end, sent) in [(429, Ok(()), 2), (500, Err(Reason::Unsafe), 1)] {
+    for (status, end, sent) in [(429, Ok(200), 2), (500, Err(Reason::Unsafe), 1)] {
         server.clear();
         let url = server.script("/upload", [status, 200]);
         let upload = || async {
             let stream = futures_util::stream::iter([Ok::<_, std::io::Error>("scan")]);
             let response = http.post(&url).body(reqwest::Body::wrap_stream(stream)).send().await?;
-            anyhow::Ok(drop(response.error_for_status()?))
+            anyhow::Ok(response.error_for_status()?.status().as_u16())
         };
         assert_eq!(policy.retry(upload).await.map_err(|error| error.reason()), end);
         assert_eq!(server.requests("/upload").len(), sent);

@@ -218,7 +218,7 @@ impl<'a> Sender<'a> {
                 note.uncounted.inspect(|ended| self.log(job, &note, ended));
                 return (outcome, note);
             }
-            Err(Err(error)) => return (Outcome::Fatal(error), note),
+            Err(Err(error)) => return (Outcome::Unkept(error), note),
             Err(Ok(failed)) => failed,
         };
         // The job moves to another exit and spends no attempt, so only the log is told.

@@ -64,7 +64,8 @@ impl<H: Handler> WorkerState<'_, H> {
                 self.commit.tally.requests += 1;
                 self.take_back(attempt, now);
             }
-            Outcome::Fatal(error) => {
+            Outcome::Fatal(error) => self.stop(Some(error.into())),
+            Outcome::Unkept(error) => {
                 // The next run would know only that the write was in flight, and not why it was lost.
                 if !attempt.job.work.is_idempotent(&self.settings.policy) {
                     let mut failure = Failure::of(Kind::Other);

@@ -288,6 +288,16 @@ fn a_limit_that_only_its_refusals_announce_is_learned() {
 }
 
 #[test]
+fn a_refusal_just_after_a_wait_for_room_in_a_window_stalls_nothing() {
+    let changes = "changes = [{ at = 38, rate = 3691.767 }, { at = 81.7, rate = 1323.649 }]";
+    let limit = format!("rate = 1323.649, window = 19, counting = 'sliding_log', {changes}");
+    let host = format!("latency = 0.0075; work = 0.0075; fail = 0.0076; limit = {{ {limit} }}");
+    always(&format!("jobs = 105000; late_timers = 0.002; [[host]]; {host}"), 1, |trace| {
+        all_done(trace) && seconds(trace) < 120.0
+    });
+}
+
+#[test]
 fn a_limit_on_bytes_is_followed_as_the_requests_grow() {
     let limit = "limit = { rate = 86000, burst = 20000, by_size = true }";
     for (sorted, most_refused) in [(false, 60), (true, 150)] {

@@ -268,7 +268,8 @@ impl Learner {
         let most = if is_first { f64::INFINITY } else { episode.pace };
         let least = if is_doubtful && !self.retry_succeeded { SLOWEST_SEARCH } else { 0.0 };
         let rate = found.rate.min(most * size).max(least * size);
-        let window = found.window.map(|window| window * found.rate / rate);
+        // A slower pace needs no longer window, and one that rests on a guess could stall for minutes.
+        let window = found.window.map(|window| window * (found.rate / rate).min(1.0));
         (rate > 0.0).then_some(Estimate { rate, window, ..found })
     }
 }

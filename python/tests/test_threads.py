@@ -186,7 +186,6 @@ def test_a_client_sends_each_request_as_often_as_it_must(server, client, is_inst
     paths = [[f"/{thread}/{n * 10:03}" for n in range(each)] for thread in range(THREADS)]
     adapter = doggedly.requests.Adapter(wait=0)
     middlewares = [] if is_installed else [doggedly.aiohttp.middleware(wait=0)]
-    shared = httpx.Client() if is_installed else doggedly.httpx.Client(wait=0)
 
     def with_requests(urls):
         session = requests.Session()
@@ -194,16 +193,21 @@ def test_a_client_sends_each_request_as_often_as_it_must(server, client, is_inst
             session.mount("http://", adapter)
         return [session.get(url).status_code for url in urls]
 
+    def with_httpx(urls):
+        # A pool for each thread: without the GIL, httpcore's own `has_expired` has a race.
+        with httpx.Client() if is_installed else doggedly.httpx.Client(wait=0) as own:
+            return [own.get(url).status_code for url in urls]
+
     async def with_aiohttp(urls):
         async with aiohttp.ClientSession(middlewares=middlewares) as session:
             return [(await session.get(url)).status for url in urls]
 
     get = {
         "requests": with_requests,
-        "httpx": lambda urls: [shared.get(url).status_code for url in urls],
+        "httpx": with_httpx,
         "aiohttp": lambda urls: asyncio.run(with_aiohttp(urls)),
     }[client]
-    with shared, doggedly.install(wait=0) if is_installed else nullcontext():
+    with doggedly.install(wait=0) if is_installed else nullcontext():
         statuses = together(lambda number: get([server.url + path for path in paths[number]]))
     assert statuses == [[200] * each] * THREADS
     assert server.seen == {it: 1 + it.endswith("00") for it in itertools.chain(*paths)}
